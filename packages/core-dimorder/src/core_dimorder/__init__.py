@@ -1,0 +1,20 @@
+"""Any memory layout lowers with ExecuTorch and matches eager, with the fewest copies."""
+
+from executorch.exir import to_edge_transform_and_lower
+
+from core_dimorder.findings import Finding
+from core_dimorder.rules.context import Context
+from core_dimorder.rules.driver import apply_rules
+from core_dimorder.rules.rule import Refusal, Rewrite, Rule
+from core_dimorder.versions import require_hooks
+
+__all__ = [
+    "Context",
+    "Finding",
+    "Refusal",
+    "Rewrite",
+    "Rule",
+    "apply_rules",
+    "require_hooks",
+    "to_edge_transform_and_lower",
+]

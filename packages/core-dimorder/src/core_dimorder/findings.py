@@ -1,0 +1,88 @@
+"""What a rule or a pass did to a model, told in the terms of that model."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Literal, Self
+
+import torch
+from torch.fx import Node
+
+Kind = Literal["rewritten", "refused", "copy", "notice", "violation"]
+
+_FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+)')
+_TORCH = Path(torch.__file__).parent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One thing that happened to one operator, where the user wrote it, and why.
+
+    `kind` is one of:
+
+    - `rewritten`: a rule replaced the operator.
+    - `refused`: the operator needs a rule that cannot apply, or stays off its delegate.
+    - `copy`: a layout copy of `nbytes` bytes runs because of the operator.
+    - `notice`: something that the caller of the lowered program must know.
+    - `violation`: the lowered program breaks a rule of its backend.
+    """
+
+    rule: str
+    kind: Kind
+    operator: str
+    reason: str
+    module: str = ""
+    file: str = ""
+    line: int | None = None
+    nbytes: int | None = None
+
+    @classmethod
+    def at(
+        cls, node: Node, *, rule: str, kind: Kind, reason: str, nbytes: int | None = None
+    ) -> Self:
+        """Describe `node`, taking its operator, module path and source line from the graph."""
+        file, line = _source_line(node)
+        return cls(
+            rule=rule,
+            kind=kind,
+            operator=_operator(node),
+            reason=reason,
+            module=_module_path(node),
+            file=file,
+            line=line,
+            nbytes=nbytes,
+        )
+
+    def __str__(self) -> str:
+        source = f"{PurePath(self.file).name}:{self.line}" if self.file else ""
+        where = "  ".join(part for part in (source, self.module, self.operator) if part)
+        size = "" if self.nbytes is None else f" ({self.nbytes:,} bytes)"
+        return f"{where}\n  {self.reason}{size}"
+
+
+def _operator(node: Node) -> str:
+    if node.op == "placeholder":
+        return f"input {node.name}"
+    if node.op == "output":
+        return "output"
+    if isinstance(node.target, torch._ops.OpOverload | str):
+        return str(node.target)
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _module_path(node: Node) -> str:
+    stack = node.meta.get("nn_module_stack") or {}
+    paths = [
+        path for path, _ in stack.values() if path != "_empty_nn_module_stack_from_metadata_hook"
+    ]
+    return str(paths[-1]).removeprefix("L['self']").lstrip(".") if paths else ""
+
+
+def _source_line(node: Node) -> tuple[str, int | None]:
+    """The innermost frame outside torch: `self.conv(x)`, and not the body of `nn.Conv2d`."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [(file, line) for file, line in frames if not Path(file).is_relative_to(_TORCH)]
+    if not frames:
+        return "", None
+    file, line = (own or frames)[-1]
+    return file, int(line)

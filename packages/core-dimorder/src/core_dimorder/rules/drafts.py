@@ -1,0 +1,194 @@
+"""An editable copy of a model. Its graphs are its own, and its tensors are the caller's.
+
+An `ExportedProgram` takes constants as placeholders that its signature lists, and a
+`GraphModule` reads them as attributes. A draft hides that difference.
+"""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    ConstantArgument,
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    TensorArgument,
+)
+from torch.fx import GraphModule, Node
+
+from core_dimorder._upstream import fake_mode_of
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+class Draft(Protocol):
+    root: GraphModule
+    fake_mode: Any
+
+    def stored(self, node: Node) -> Tensor | None:
+        """The tensor that `node` reads from the model, unless the signature lists it as mutated."""
+
+    def store(self, tensor: Tensor) -> Node:
+        """Add a constant to the model, and return the node of the root graph that reads it."""
+
+    def discard(self, node: Node) -> None:
+        """Remove a placeholder or attribute that has lost its last user, if it is a constant."""
+
+
+def graph_modules(root: GraphModule) -> Iterator[GraphModule]:
+    """`root`, and the subgraphs of its control flow and autocast regions at any depth."""
+    yield root
+    for name in dict.fromkeys(node.target for node in root.graph.find_nodes(op="get_attr")):
+        child = getattr(root, name, None)
+        if isinstance(child, GraphModule):
+            yield from graph_modules(child)
+
+
+def _copy_graphs(root: GraphModule) -> GraphModule:
+    attributes = (value for module in root.modules() for value in vars(module).values())
+    tensors = itertools.chain(root.parameters(), root.buffers(), attributes)
+    shared = {id(tensor): tensor for tensor in tensors if isinstance(tensor, Tensor)}
+    result = copy.deepcopy(root, shared)
+    for module in graph_modules(result):
+        for node in module.graph.nodes:
+            # Quantizers write into this dictionary, and a copy of a graph shares it.
+            if "custom" in node.meta:
+                node.meta["custom"] = dict(node.meta["custom"])
+    return result
+
+
+def _unused_name(taken: set[str]) -> str:
+    return next(name for i in itertools.count() if (name := f"_rewritten_{i}") not in taken)
+
+
+class ModuleDraft:
+    def __init__(self, module: GraphModule) -> None:
+        self.root = _copy_graphs(module)
+        self.fake_mode = fake_mode_of(self.root)
+
+    def stored(self, node: Node) -> Tensor | None:
+        if node.op != "get_attr" or node.graph is not self.root.graph:
+            return None
+        path, _, name = str(node.target).rpartition(".")
+        value = getattr(self.root.get_submodule(path), name)
+        return value if isinstance(value, Tensor) else None
+
+    def store(self, tensor: Tensor) -> Node:
+        name = _unused_name(set(dir(self.root)))
+        if isinstance(tensor, nn.Parameter):
+            self.root.register_parameter(name, tensor)
+        else:
+            self.root.register_buffer(name, tensor)
+        graph = self.root.graph
+        with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+            node = graph.get_attr(name)
+        node.meta["val"] = self.fake_mode.from_tensor(tensor, static_shapes=True)
+        return node
+
+    def discard(self, node: Node) -> None:
+        if self.stored(node) is None:
+            return
+        graph = self.root.graph
+        graph.erase_node(node)
+        if all(other.target != node.target for other in graph.find_nodes(op="get_attr")):
+            path, _, name = str(node.target).rpartition(".")
+            delattr(self.root.get_submodule(path), name)
+
+    def finish(self) -> GraphModule:
+        for module in graph_modules(self.root):
+            module.graph.lint()
+            module.recompile()
+        return self.root
+
+
+class ProgramDraft:
+    def __init__(self, program: ExportedProgram) -> None:
+        self._program = program
+        self.root = _copy_graphs(program.graph_module)
+        self.fake_mode = fake_mode_of(self.root)
+        signature = copy.deepcopy(program.graph_signature)
+        placeholders = self.root.graph.find_nodes(op="placeholder")
+        self.inputs = dict(zip(placeholders, signature.input_specs, strict=True))
+        self.outputs = signature.output_specs
+        self._mutated = {spec.target for spec in self.outputs}
+        self._state_dict = dict(program.state_dict)
+        self._constants = dict(program.constants)
+
+    def stored(self, node: Node) -> Tensor | None:
+        spec = self.inputs.get(node)
+        if spec is None or spec.target in self._mutated:
+            return None
+        return self.state(node)
+
+    def state(self, node: Node) -> Tensor | None:
+        """The tensor that `node` reads from the model on the first run, mutated or not."""
+        spec = self.inputs.get(node)
+        if spec is None or spec.kind not in _STORED:
+            return None
+        value: Tensor = self._table(spec)[str(spec.target)]
+        return value
+
+    def set_state(self, node: Node, tensor: Tensor) -> None:
+        """Have the placeholder `node` read `tensor`, and leave the caller's own untouched."""
+        spec = self.inputs[node]
+        if isinstance(old := self.state(node), nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=old.requires_grad)
+        self._table(spec)[str(spec.target)] = tensor
+        node.meta["val"] = self.fake_mode.from_tensor(tensor, static_shapes=True)
+
+    def store(self, tensor: Tensor) -> Node:
+        target = _unused_name({*self._state_dict, *self._constants})
+        trainable = isinstance(tensor, nn.Parameter)
+        graph = self.root.graph
+        # Export expects parameters first, and every stored tensor ahead of the user's inputs.
+        ahead = (InputKind.TOKEN, InputKind.PARAMETER) if trainable else (InputKind.TOKEN, *_STORED)
+        successor = next(
+            node
+            for node in graph.nodes
+            if node not in self.inputs or self.inputs[node].kind not in ahead
+        )
+        with graph.inserting_before(successor):
+            node = graph.placeholder(f"c{target}")
+        node.target = node.name
+        kind = InputKind.PARAMETER if trainable else InputKind.CONSTANT_TENSOR
+        self.inputs[node] = InputSpec(kind, TensorArgument(node.name), target)
+        (self._state_dict if trainable else self._constants)[target] = tensor
+        node.meta["val"] = self.fake_mode.from_tensor(tensor, static_shapes=True)
+        return node
+
+    def discard(self, node: Node) -> None:
+        if self.stored(node) is not None:
+            spec = self.inputs.pop(node)
+            del self._table(spec)[str(spec.target)]
+            self.root.graph.erase_node(node)
+
+    def finish(self) -> ExportedProgram:
+        for module in graph_modules(self.root):
+            module.recompile()
+        graph = self.root.graph
+        outputs = [
+            spec
+            if isinstance(spec.arg, ConstantArgument)
+            else dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=value.name))
+            for spec, value in zip(self.outputs, graph.output_node().args[0], strict=True)
+        ]
+        inputs = [self.inputs[node] for node in graph.find_nodes(op="placeholder")]
+        return ExportedProgram(
+            root=self.root,
+            graph=graph,
+            graph_signature=ExportGraphSignature(inputs, outputs),
+            state_dict=self._state_dict,
+            range_constraints=dict(self._program.range_constraints),
+            module_call_graph=copy.deepcopy(self._program.module_call_graph),
+            example_inputs=self._program.example_inputs,
+            constants=self._constants,
+            verifiers=self._program.verifiers,
+        )
+
+    def _table(self, spec: InputSpec) -> dict[str, Any]:
+        return self._state_dict if spec.target in self._state_dict else self._constants

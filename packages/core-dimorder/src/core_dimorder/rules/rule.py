@@ -1,0 +1,51 @@
+"""What a rule is, and the answers that it can give."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from core_dimorder.rules.context import Context
+
+Replacement = Node | Tensor | partial[Any]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Replace each node in `replacements`, in order, and report `reason` once.
+
+    A node is replaced by one of:
+
+    - another node, which its users then read;
+    - a tensor, which becomes a constant (an `nn.Parameter` stays trainable);
+    - `functools.partial(function, ...)`, where `function` is plain torch code that the driver
+      traces. Among its arguments, nodes stand for their values and tensors become constants.
+
+    A replacement has the shape and dtype of its node, and reads only that node or earlier ones.
+    """
+
+    reason: str
+    replacements: Mapping[Node, Replacement]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The node is one that the rule exists for, but `reason` stands in the way."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A named check of every node that calls one of `operators`.
+
+    `check` may read the node's neighbours, and changes nothing. It returns None to pass the node
+    by. It must pass by its own result, or the driver would never finish.
+    """
+
+    name: str
+    operators: Collection[object]
+    check: Callable[[Node, Context], Rewrite | Refusal | None]

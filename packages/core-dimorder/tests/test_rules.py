@@ -1,0 +1,218 @@
+"""The driver, exercised through small rules that only these tests use."""
+
+from functools import partial
+
+import pytest
+import torch
+from executorch.exir import to_edge
+from torch import nn
+from torch.export import Dim, export
+
+from core_dimorder import Refusal, Rewrite, Rule, apply_rules
+
+aten = torch.ops.aten
+
+
+def rule_for(operator, check):
+    return Rule("test-rule", {operator}, check)
+
+
+def negate_by_subtraction(node, context):
+    return Rewrite("negated by subtraction", {node: partial(lambda x: (x - x) - x, node.args[0])})
+
+
+def drop_clone(node, context):
+    return None if node.kwargs else Rewrite("dropped", {node: node.args[0]})
+
+
+def fold_into_weight(node, context):
+    """linear(x, w) * 2 -> linear(x, 2w)"""
+    linear = node.args[0]
+    weight = context.constant(linear.args[1])
+    if weight is None:
+        return Refusal("the weight changes between runs")
+    doubled = nn.Parameter(weight * 2)
+    return Rewrite("folded", {node: partial(nn.functional.linear, linear.args[0], doubled)})
+
+
+NEGATE = rule_for(aten.neg.default, negate_by_subtraction)
+DROP_CLONE = rule_for(aten.clone.default, drop_clone)
+FOLD = rule_for(aten.mul.Tensor, fold_into_weight)
+
+
+class Calls(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.fixture(params=["program", "module"])
+def capture(request):
+    def run(model, *inputs, **options):
+        program = export(model, inputs, **options)
+        return program if request.param == "program" else program.module()
+
+    return run
+
+
+def call(model, *inputs):
+    return (model if isinstance(model, nn.Module) else model.module())(*inputs)
+
+
+def calls_of(model, operator):
+    root = getattr(model, "graph_module", model)
+    graphs = [module.graph for module in root.modules() if isinstance(module, torch.fx.GraphModule)]
+    return [node for graph in graphs for node in graph.nodes if node.target == operator]
+
+
+def test_a_rewrite_keeps_the_numbers_and_leaves_the_original_alone(capture):
+    x = torch.randn(2, 3)
+    original = capture(Calls(lambda m, x: -x), x)
+    before = str(original.graph)
+    result, findings = apply_rules(original, [NEGATE])
+    assert not calls_of(result, aten.neg.default)
+    assert torch.equal(call(result, x), -x)
+    assert [finding.kind for finding in findings] == ["rewritten"]
+    assert str(original.graph) == before
+    assert apply_rules(result, [NEGATE])[1] == []
+
+
+class Negates(nn.Module):
+    def forward(self, x):
+        return -x
+
+
+def test_a_finding_and_the_new_nodes_point_at_the_users_line(capture):
+    original = capture(Calls(lambda m, x: m.inner(x), inner=Negates()), torch.randn(3))
+    result, (finding,) = apply_rules(original, [NEGATE])
+    line = Negates.forward.__code__.co_firstlineno + 1
+    assert (finding.file, finding.line, finding.module) == (__file__, line, "inner")
+    assert str(finding) == (
+        f"test_rules.py:{line}  inner  aten.neg.default\n  negated by subtraction"
+    )
+    (old,) = calls_of(original, aten.neg.default)
+    for new in calls_of(result, aten.sub.Tensor):
+        assert new.meta["nn_module_stack"] == old.meta["nn_module_stack"]
+        assert new.meta["val"].shape == (3,)
+
+
+def test_a_new_weight_replaces_the_old_one_and_stays_trainable(capture):
+    model = Calls(lambda m, x: m.fc(x) * 2, fc=nn.Linear(3, 4, bias=False))
+    x = torch.randn(2, 3)
+    original = capture(model, x)
+    result, _ = apply_rules(original, [FOLD])
+    torch.testing.assert_close(call(result, x), model(x))
+    (weight,) = result.parameters()
+    assert weight.requires_grad
+    assert torch.equal(weight, model.fc.weight * 2)
+    assert [name for name, _ in original.named_parameters()] == ["fc.weight"]
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_mutated_buffer_is_no_constant(functional):
+    def forward(m, x):
+        y = nn.functional.linear(x, m.state) * 2
+        m.state[0].add_(1)
+        return y
+
+    program = export(Calls(forward, state=nn.Buffer(torch.ones(4, 3))), (torch.randn(2, 3),))
+    _, findings = apply_rules(program.run_decompositions({}) if functional else program, [FOLD])
+    assert [(f.kind, f.reason) for f in findings] == [
+        ("refused", "the weight changes between runs")
+    ]
+
+
+def test_what_is_computed_from_literals_is_constant(capture):
+    def forward(m, x):
+        return nn.functional.linear(x, torch.tensor([[1.0, 2, 3]]) + torch.arange(3)) * 2
+
+    model, x = Calls(forward), torch.randn(2, 3)
+    result, _ = apply_rules(capture(model, x), [FOLD])
+    torch.testing.assert_close(call(result, x), model(x))
+    assert not calls_of(result, aten.arange.default)
+
+
+def test_rules_reach_control_flow_and_autocast(capture):
+    def forward(m, x):
+        with torch.autocast("cpu", enabled=False):
+            x = -x
+        return torch.cond(x.sum() > 0, lambda t: -t, lambda t: t.clone(), (x,))
+
+    model, x = Calls(forward), torch.ones(3)
+    result, findings = apply_rules(capture(model, x), [NEGATE, DROP_CLONE])
+    assert len(findings) == 3
+    assert not calls_of(result, aten.neg.default)
+    for sign in (1, -1):
+        assert torch.equal(call(result, sign * x), model(sign * x))
+
+
+def test_a_removed_copy_does_not_expose_its_input_to_a_later_write(capture):
+    model = Calls(lambda m, x: x.clone().view(-1).add_(1) + x.view(-1))
+    x = torch.zeros(2, 3)
+    result, _ = apply_rules(capture(model, x), [DROP_CLONE])
+    assert torch.equal(call(result, x), torch.ones(6))
+    assert not x.any()
+
+
+def test_a_replacement_keeps_the_strides_that_a_later_view_needs(capture):
+    def transposed(x):
+        return (0 - x.t().contiguous()).t()
+
+    rule = rule_for(aten.neg.default, lambda n, _: Rewrite("", {n: partial(transposed, n.args[0])}))
+    x = torch.randn(2, 3)
+    result, _ = apply_rules(capture(Calls(lambda m, x: (-x).view(6)), x), [rule])
+    assert torch.equal(call(result, x), -x.view(6))
+
+
+def test_symbolic_sizes_stay_symbolic(capture):
+    def rotate(x, shift):
+        return torch.cat([x.narrow(0, x.shape[0] - shift, shift), x[: x.shape[0] - shift]])
+
+    rule = rule_for(
+        aten.roll.default, lambda n, _: Rewrite("", {n: partial(rotate, n.args[0], n.args[1][0])})
+    )
+    model = Calls(lambda m, x: x.roll(2, 0))
+    original = capture(model, torch.randn(6), dynamic_shapes=({0: Dim("n", min=4, max=20)},))
+    result, _ = apply_rules(original, [rule])
+    x = torch.randn(11)
+    assert torch.equal(call(result, x), model(x))
+
+
+def test_an_operator_with_several_results_can_be_replaced(capture):
+    rule = rule_for(
+        aten.aminmax.default,
+        lambda n, _: Rewrite("", {n: partial(lambda x: (x.amin(), x.amax()), n.args[0])}),
+    )
+    x = torch.randn(5)
+    result, _ = apply_rules(capture(Calls(lambda m, x: tuple(x.aminmax())), x), [rule])
+    assert not calls_of(result, aten.aminmax.default)
+    assert tuple(call(result, x)) == tuple(x.aminmax())
+
+
+def test_a_rule_sees_its_target():
+    rule = rule_for(aten.neg.default, lambda _, context: Refusal(f"not on {context.target}"))
+    _, (finding,) = apply_rules(export(Negates(), (torch.ones(1),)), [rule], target="U55")
+    assert finding.reason == "not on U55"
+
+
+@pytest.mark.parametrize(
+    ("replacement", "message"),
+    [(torch.neg, "never stops rewriting"), (torch.sum, r"in place of torch.float32 \(3,\)")],
+)
+def test_a_faulty_rule_is_named(replacement, message):
+    rule = rule_for(aten.neg.default, lambda n, _: Rewrite("", {n: partial(replacement, *n.args)}))
+    with pytest.raises(RuntimeError, match=f"'test-rule'.*{message}"):
+        apply_rules(export(Negates(), (torch.ones(3),)), [rule])
+
+
+def test_a_model_that_is_not_an_aten_graph_is_refused():
+    with pytest.raises(TypeError, match=r"torch\.export\.export"):
+        apply_rules(Negates(), [NEGATE])
+    edge = to_edge(export(Negates(), (torch.ones(3),))).exported_program()
+    with pytest.raises(ValueError, match="before to_edge"):
+        apply_rules(edge, [NEGATE])
