@@ -1,0 +1,191 @@
+"""Elementwise operators, reductions, norms and matrix products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x: function(x)
+
+
+def _binary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, y: function(x, y)
+
+
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def reduce(x: Tensor, keep_dims: Tensor, axes: Tensor | None = None) -> Tensor:
+        dims = list(range(x.dim())) if axes is None else axes.reshape(-1).tolist()
+        return function(x, dim=dims, keepdim=bool(keep_dims))
+
+    return reduce
+
+
+def _arg_reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, axis, keep_dims, output_dtype=None: function(x, int(axis), bool(keep_dims))
+
+
+def _product(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
+    for axis in dim:
+        x = x.prod(axis, keepdim=True)
+    return x if keepdim else x.squeeze(dim)
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.reshape(-1, *[1] * (x.dim() - 2))
+
+
+def _affine(x: Tensor, gamma: Tensor | None, beta: Tensor | None) -> Tensor:
+    x = x if gamma is None else x * _per_channel(gamma, x)
+    return x if beta is None else x + _per_channel(beta, x)
+
+
+def _standardize(x: Tensor, axes: list[int], epsilon: Tensor) -> Tensor:
+    variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
+    return (x - mean) * torch.rsqrt(variance + epsilon)
+
+
+def batch_norm(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    epsilon: Tensor,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+) -> Tensor:
+    scale = torch.rsqrt(variance + epsilon)
+    return _affine((x - _per_channel(mean, x)) * _per_channel(scale, x), gamma, beta)
+
+
+def instance_norm(
+    x: Tensor, epsilon: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None
+) -> Tensor:
+    return _affine(_standardize(x, list(range(2, x.dim())), epsilon), gamma, beta)
+
+
+def layer_norm(
+    x: Tensor,
+    axes: Tensor,
+    epsilon: Tensor,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+) -> Tensor:
+    dims = (axes % x.dim()).tolist()
+    shape = [size if axis in dims else 1 for axis, size in enumerate(x.shape)]
+    x = _standardize(x, dims, epsilon)
+    x = x if gamma is None else x * gamma.reshape(shape)
+    return x if beta is None else x + beta.reshape(shape)
+
+
+def l2_norm(x: Tensor, epsilon: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum((-3, -2, -1), keepdim=True) + epsilon)
+
+
+def local_response_norm(x: Tensor, size: Tensor, alpha: Tensor, beta: Tensor, k: Tensor) -> Tensor:
+    return F.local_response_norm(x, int(size), float(alpha), float(beta), float(k))
+
+
+def gelu(x: Tensor, mode: str = "EXACT") -> Tensor:
+    if mode == "SIGMOID_APPROXIMATION":
+        return x * torch.sigmoid(1.702 * x)
+    return F.gelu(x, approximate="none" if mode == "EXACT" else "tanh")
+
+
+def matmul(x: Tensor, y: Tensor, transpose_x: Tensor, transpose_y: Tensor) -> Tensor:
+    x = x.mT if transpose_x and x.dim() > 1 else x
+    y = y.mT if transpose_y and y.dim() > 1 else y
+    return x @ y
+
+
+def einsum(values: list[Tensor], equation: str) -> Tensor:
+    """MIL has one contraction, whatever letters `equation` spells it with."""
+    return torch.einsum("...chw,...whu->...chu", *values)
+
+
+def cumsum(x: Tensor, axis: Tensor, exclusive: Tensor, reverse: Tensor) -> Tensor:
+    dim = int(axis)
+    total = x.flip(dim).cumsum(dim).flip(dim) if reverse else x.cumsum(dim)
+    return total - x if exclusive else total
+
+
+def topk(
+    x: Tensor,
+    k: Tensor,
+    axis: Tensor,
+    ascending: Tensor,
+    sort: Tensor | bool = True,
+    return_indices: Tensor | bool = True,
+    output_indices_dtype: str = "int32",
+) -> list[Tensor]:
+    best, indices = x.topk(int(k), int(axis), largest=not ascending)
+    return [best, indices] if return_indices else [best]
+
+
+_SAME_NAME_UNARY = (
+    *("abs", "acos", "asin", "atan", "atanh", "ceil", "cos", "cosh", "erf", "exp", "exp2", "floor"),
+    *("logical_not", "relu", "sigmoid", "sign", "sin", "sinh", "sqrt", "square", "tan", "tanh"),
+)
+_SAME_NAME_BINARY = (
+    *("add", "greater", "greater_equal", "less", "less_equal", "logical_and", "logical_or"),
+    *("logical_xor", "maximum", "minimum", "mul", "not_equal", "pow", "sub"),
+)
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    **{name: _unary(getattr(torch, name)) for name in _SAME_NAME_UNARY},
+    **{name: _unary(getattr(F, name)) for name in ("relu6", "silu", "softplus", "softsign")},
+    **{name: _binary(getattr(torch, name)) for name in _SAME_NAME_BINARY},
+    "equal": _binary(torch.eq),
+    "floor_div": _binary(torch.floor_divide),
+    "mod": _binary(torch.remainder),
+    "real_div": _binary(torch.true_divide),
+    "round": _unary(torch.round),
+    "cast": lambda x, dtype: x,
+    "clamped_relu": lambda x, alpha, beta: torch.where(x < 0, alpha * x, x).minimum(beta),
+    "clip": lambda x, alpha, beta: x.clamp(alpha, beta),
+    "elu": lambda x, alpha: F.elu(x, float(alpha)),
+    "gelu": gelu,
+    "inverse": lambda x, epsilon: 1 / (x + epsilon),
+    "leaky_relu": lambda x, alpha: F.leaky_relu(x, float(alpha)),
+    "linear_activation": lambda x, alpha, beta: alpha * x + beta,
+    "log": lambda x, epsilon: torch.log(x + epsilon),
+    "prelu": lambda x, alpha: F.prelu(x, alpha),
+    "rsqrt": lambda x, epsilon: torch.rsqrt(x + epsilon),
+    "scaled_tanh": lambda x, alpha, beta: alpha * torch.tanh(beta * x),
+    "select": lambda cond, a, b: torch.where(cond.bool(), a, b),
+    "sigmoid_hard": lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1),
+    "softmax": lambda x, axis: x.softmax(int(axis)),
+    "softplus_parametric": lambda x, alpha, beta: (
+        _per_channel(alpha, x) * F.softplus(_per_channel(beta, x) * x)
+    ),
+    "threshold": lambda x, alpha: x.maximum(alpha),
+    "thresholded_relu": lambda x, alpha: x * (x >= alpha),
+    "argsort": lambda x, axis, ascending: x.argsort(dim=int(axis), descending=not ascending),
+    "cumsum": cumsum,
+    "reduce_argmax": _arg_reduction(torch.argmax),
+    "reduce_argmin": _arg_reduction(torch.argmin),
+    "reduce_l1_norm": _reduction(lambda x, **axes: x.abs().sum(**axes)),
+    "reduce_l2_norm": _reduction(torch.linalg.vector_norm),
+    "reduce_log_sum": _reduction(lambda x, **axes: x.sum(**axes).log()),
+    "reduce_log_sum_exp": _reduction(torch.logsumexp),
+    "reduce_max": _reduction(torch.amax),
+    "reduce_mean": _reduction(lambda x, **axes: x.float().mean(**axes)),
+    "reduce_min": _reduction(torch.amin),
+    "reduce_prod": _reduction(_product),
+    "reduce_sum": _reduction(torch.sum),
+    "reduce_sum_square": _reduction(lambda x, **axes: x.square().sum(**axes)),
+    "topk": topk,
+    "batch_norm": batch_norm,
+    "instance_norm": instance_norm,
+    "l2_norm": l2_norm,
+    "layer_norm": layer_norm,
+    "local_response_norm": local_response_norm,
+    "einsum": einsum,
+    "linear": lambda x, weight, bias=None: F.linear(x, weight, bias),
+    "matmul": matmul,
+    "scaled_dot_product_attention": lambda query, key, value, attn_mask=None: (
+        F.scaled_dot_product_attention(query, key, value, attn_mask)
+    ),
+}

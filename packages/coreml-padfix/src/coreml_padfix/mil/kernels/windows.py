@@ -1,0 +1,177 @@
+"""Operators that read a neighbourhood of each element: convolution, pooling and resampling."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Widths = list[list[int]]
+
+
+def _widths(x: Tensor, pad_type: str, pad: Tensor, spans: Tensor, strides: Tensor) -> Widths:
+    """What to add before and after each spatial axis, for windows that cover `spans`."""
+    if pad_type == "custom":
+        return pad.reshape(-1, 2).tolist()
+    if pad_type == "valid":
+        return [[0, 0] for _ in spans]
+    sizes = torch.tensor(x.shape[2:])
+    totals = ((sizes - 1) // strides * strides + spans - sizes).clamp(min=0).tolist()
+    order = -1 if pad_type == "same_lower" else 1
+    return [[total // 2, total - total // 2][::order] for total in totals]
+
+
+def _pad(x: Tensor, widths: Widths, value: float = 0.0) -> Tensor:
+    amounts = [amount for pair in reversed(widths) for amount in pair]
+    return F.pad(x, amounts, value=value) if any(amounts) else x
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    strides: Tensor,
+    pad_type: str,
+    pad: Tensor,
+    dilations: Tensor,
+    groups: Tensor,
+    bias: Tensor | None = None,
+) -> Tensor:
+    spans = (torch.tensor(weight.shape[2:]) - 1) * dilations + 1
+    padded = _pad(x, _widths(x, pad_type, pad, spans, strides))
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[x.dim() - 3]
+    return convolve(padded, weight, bias, strides.tolist(), 0, dilations.tolist(), int(groups))
+
+
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    strides: Tensor,
+    pad_type: str,
+    pad: Tensor,
+    dilations: Tensor,
+    groups: Tensor,
+    bias: Tensor | None = None,
+    output_shape: Tensor | None = None,
+) -> Tensor:
+    if pad_type not in ("valid", "custom"):
+        raise NotImplementedError(f"The MIL operator conv_transpose cannot pad as {pad_type!r}.")
+    convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[x.dim() - 3]
+    full = convolve(x, weight, None, strides.tolist(), 0, 0, int(groups), dilations.tolist())
+    crops = pad.reshape(-1, 2) * (pad_type == "custom")
+    if output_shape is not None:
+        crops[:, 1] = torch.tensor(full.shape[2:]) - crops[:, 0] - output_shape[2:]
+    result = _pad(full, (-crops).tolist())
+    return result if bias is None else result + bias.reshape(-1, *[1] * (x.dim() - 2))
+
+
+def _overhang(x: Tensor, widths: Widths, kernel: Tensor, strides: Tensor, ceil: Tensor) -> Widths:
+    """How far the last window reaches past the padding, when the count of windows rounds up."""
+    overhang = []
+    for size, (before, after), span, stride in zip(
+        x.shape[2:], widths, kernel.tolist(), strides.tolist(), strict=True
+    ):
+        padded = before + size + after
+        last = math.ceil((padded - span) / stride) * stride
+        in_padding = last >= before + size and before + after > 0
+        overhang.append([0, last + span - padded if ceil and not in_padding else 0])
+    return overhang
+
+
+def max_pool(
+    x: Tensor, kernel_sizes: Tensor, strides: Tensor, pad_type: str, pad: Tensor, ceil_mode: Tensor
+) -> Tensor:
+    widths = _widths(x, pad_type, pad, kernel_sizes, strides)
+    overhang = _overhang(x, widths, kernel_sizes, strides, ceil_mode)
+    padded = _pad(_pad(x, widths, -math.inf), overhang, -math.inf)
+    pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.dim() - 3]
+    result: Tensor = pool(padded, kernel_sizes.tolist(), strides.tolist())
+    return result
+
+
+def avg_pool(
+    x: Tensor,
+    kernel_sizes: Tensor,
+    strides: Tensor,
+    pad_type: str,
+    pad: Tensor,
+    ceil_mode: Tensor,
+    exclude_padding_from_average: Tensor,
+) -> Tensor:
+    widths = _widths(x, pad_type, pad, kernel_sizes, strides)
+    overhang = _overhang(x, widths, kernel_sizes, strides, ceil_mode)
+    pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.dim() - 3]
+
+    def average(values: Tensor, padding: float) -> Tensor:
+        padded = _pad(_pad(values, widths, padding), overhang)
+        return pool(padded, kernel_sizes.tolist(), strides.tolist())
+
+    counted = average(torch.ones_like(x[:1, :1]), 0.0 if exclude_padding_from_average else 1.0)
+    return average(x, 0.0) / counted
+
+
+def _resize(x: Tensor, height: int, width: int, mode: str, align: bool | None = None) -> Tensor:
+    planes = x.reshape(1, -1, *x.shape[-2:])
+    resized: Tensor = F.interpolate(planes, (height, width), mode=mode, align_corners=align)
+    return resized.reshape(*x.shape[:-2], height, width)
+
+
+def _scaled(x: Tensor, height: Tensor, width: Tensor) -> tuple[int, int]:
+    return int(x.shape[-2] * height), int(x.shape[-1] * width)
+
+
+def upsample_bilinear(
+    x: Tensor,
+    scale_factor_height: Tensor,
+    scale_factor_width: Tensor,
+    align_corners: Tensor,
+    half_pixel_centers: Tensor | None = None,
+) -> Tensor:
+    if half_pixel_centers is not None and half_pixel_centers == align_corners:
+        raise NotImplementedError("The MIL operator upsample_bilinear has a grid that torch lacks.")
+    size = _scaled(x, scale_factor_height, scale_factor_width)
+    return _resize(x, *size, "bilinear", bool(align_corners))
+
+
+def resize_bilinear(
+    x: Tensor, target_size_height: Tensor, target_size_width: Tensor, sampling_mode: str
+) -> Tensor:
+    if sampling_mode not in ("STRICT_ALIGN_CORNERS", "UNALIGN_CORNERS"):
+        raise NotImplementedError(f"The MIL operator resize_bilinear cannot use {sampling_mode}.")
+    align = sampling_mode == "STRICT_ALIGN_CORNERS"
+    return _resize(x, int(target_size_height), int(target_size_width), "bilinear", align)
+
+
+def resample(
+    x: Tensor,
+    coordinates: Tensor,
+    sampling_mode: str,
+    padding_mode: str,
+    padding_value: Tensor,
+    coordinates_mode: str,
+    align_corners: Tensor,
+) -> Tensor:
+    if coordinates_mode != "normalized_minus_one_to_one" or padding_mode == "symmetric":
+        raise NotImplementedError("The MIL operator resample has a grid that torch lacks.")
+    padding = "zeros" if padding_mode == "constant" else padding_mode
+    shifted = x - padding_value
+    sampled = F.grid_sample(shifted, coordinates, sampling_mode, padding, bool(align_corners))
+    return sampled + padding_value
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "avg_pool": avg_pool,
+    "conv": conv,
+    "conv_transpose": conv_transpose,
+    "max_pool": max_pool,
+    "resample": resample,
+    "resize_bilinear": resize_bilinear,
+    "resize_nearest_neighbor": lambda x, target_size_height, target_size_width: _resize(
+        x, int(target_size_height), int(target_size_width), "nearest"
+    ),
+    "upsample_bilinear": upsample_bilinear,
+    "upsample_nearest_neighbor": lambda x, scale_factor_height, scale_factor_width: _resize(
+        x, *_scaled(x, scale_factor_height, scale_factor_width), "nearest"
+    ),
+}

@@ -1,0 +1,222 @@
+"""Evaluate serialized MIL with torch, rounding every result to the type that it declares."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from executorch.exir.tensor import get_scalar_type
+from torch import Tensor
+
+from coreml_padfix.mil import values
+from coreml_padfix.mil.kernels import KERNELS
+from coreml_padfix.mil.pte import DelegateCall, delegate_calls
+
+# Parameters that take several tensors, even when they are given just one.
+_VARIADIC = {"values", "loop_vars", "ref_tensors", "begins", "ends", "end_masks"}
+
+Observer = Callable[[Any, list[Tensor]], None]
+
+
+def delegates(pte_bytes: bytes, method: str = "forward") -> list["MilProgram"]:
+    """The Core ML delegates that `method` calls, in execution order.
+
+    Raises ValueError for a damaged file, an unknown method, or a payload that holds no MIL.
+    """
+    calls = delegate_calls(pte_bytes)
+    if method not in calls:
+        raise ValueError(f"The .pte has no method {method!r}. It has: {', '.join(calls)}.")
+    return [MilProgram(call) for call in calls[method]]
+
+
+class MilProgram:
+    """One Core ML delegate of a `.pte`. Get it from `delegates`.
+
+    Each operator computes in fp32, and its result is then rounded to its declared type. Apple's
+    kernels may round more often. Illegal programs run as well, so use `check` too.
+    """
+
+    def __init__(self, call: DelegateCall) -> None:
+        self._package = call.unpack()
+        self._results = call.arguments[len(self._package.inputs) :]
+        self._types = {named.name: named.type for named in self._package.function.inputs}
+        self._states = {
+            name: torch.zeros(values.shape_of(declared), dtype=values.dtype_of(declared))  # type: ignore[arg-type]
+            for name, declared in self._types.items()
+            if declared.HasField("stateType")
+        }
+        self._constants: dict[str, Any] = {}
+
+    @property
+    def operators(self) -> int:
+        """How many operators run, without constants and the casts of inputs and outputs."""
+        return len(self._work)
+
+    @functools.cached_property
+    def bytes_written(self) -> int:
+        """The total size of those operators' results; for dynamic shapes, at the default shape."""
+        outputs = [output for operation in self._work for output in operation.outputs]
+        shapes: dict[str, Any] = {output.name: values.shape_of(output.type) for output in outputs}
+        if any(None in shape for shape in shapes.values()):
+            shapes = self._default_shapes()
+        return sum(
+            math.prod(shapes.get(output.name, [0])) * values.dtype_of(output.type).itemsize
+            for output in outputs
+        )
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The delegate's outputs for its `inputs`, in the types that the `.pte` declares.
+
+        Mutable buffers start at zero, as Core ML's states do, and keep their values between runs.
+        Raises NotImplementedError for an operator that cannot be evaluated.
+        """
+        outputs = self._run(inputs, self._states, lambda operation, results: None)
+        return [
+            (output if declared.sizes else output.reshape(())).to(
+                get_scalar_type(declared.scalar_type),
+                memory_format=torch.contiguous_format,
+                copy=True,
+            )
+            for output, declared in zip(outputs, self._results, strict=True)
+        ]
+
+    @functools.cached_property
+    def _work(self) -> list[Any]:
+        boundary = {*self._package.inputs, *self._package.outputs}
+
+        def is_boundary_cast(operation: Any) -> bool:
+            return operation.type == "cast" and not boundary.isdisjoint(
+                (operation.inputs["x"].arguments[0].name, operation.outputs[0].name)
+            )
+
+        return [
+            operation
+            for operation in values.operations(self._package.block)
+            if not values.is_constant(operation) and not is_boundary_cast(operation)
+        ]
+
+    def _default_shapes(self) -> dict[str, Any]:
+        shapes: dict[str, Any] = {}
+
+        def record(operation: Any, results: list[Tensor]) -> None:
+            for output, result in zip(operation.outputs, results, strict=True):
+                shapes[output.name] = result.shape
+
+        features = {feature.name: feature.type for feature in self._package.description.input}
+        inputs = [
+            torch.zeros(*features[name].multiArrayType.shape) for name in self._package.inputs
+        ]
+        self._run(inputs, {name: state.clone() for name, state in self._states.items()}, record)
+        return shapes
+
+    def _run(
+        self, inputs: Sequence[Tensor], states: dict[str, Tensor], observe: Observer
+    ) -> list[Tensor]:
+        names = self._package.inputs
+        if len(inputs) != len(names):
+            raise ValueError(f"The delegate takes {len(names)} inputs, and got {len(inputs)}.")
+        scope = {name: self._accept(name, x) for name, x in zip(names, inputs, strict=True)}
+        block = self._package.block
+        with torch.no_grad():
+            results = self._run_block(block, scope | states, observe)
+        by_name = dict(zip(block.outputs, results, strict=True))
+        return [by_name[name] for name in self._package.outputs]
+
+    def _accept(self, name: str, given: Tensor) -> Tensor:
+        # Core ML has no inputs of rank 0.
+        tensor, shape = torch.atleast_1d(given), values.shape_of(self._types[name])
+        if tensor.dim() != len(shape) or any(
+            size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)
+        ):
+            raise ValueError(f"Input {name} must have shape {shape}, not {list(given.shape)}.")
+        return tensor.to(values.dtype_of(self._types[name])).contiguous()
+
+    def _run_block(self, block: Any, outer: dict[str, Any], observe: Observer) -> list[Tensor]:
+        scope = dict(outer)
+        last_uses = _last_uses(block)
+        for position, operation in enumerate(block.operations):
+            names = [output.name for output in operation.outputs]
+            if values.is_constant(operation):
+                if names[0] not in self._constants:
+                    self._constants[names[0]] = self._evaluate(operation, scope, observe)
+                results = self._constants[names[0]]
+            else:
+                results = self._evaluate(operation, scope, observe)
+                observe(operation, results)
+            scope.update(zip(names, results, strict=True))
+            for name in last_uses.get(position, ()):
+                del scope[name]
+        return [scope[name] for name in block.outputs]
+
+    def _evaluate(self, operation: Any, scope: dict[str, Any], observe: Observer) -> list[Any]:
+        arguments: dict[str, Any] = {
+            name: values.decode(value, self._package)
+            for name, value in operation.attributes.items()
+            if name != "name"
+        }
+        for name, argument in operation.inputs.items():
+            bound = [
+                scope[binding.name] if binding.name else values.decode(binding.value, self._package)
+                for binding in argument.arguments
+            ]
+            arguments[name] = bound if name in _VARIADIC else bound[0]
+        match operation.type:
+            case "const":
+                return [arguments["val"]]
+            case "cond":
+                return self._run_block(operation.blocks[not arguments["pred"]], scope, observe)
+            case "read_state":
+                return [arguments["input"].clone()]
+            case "write_state":
+                arguments["input"].copy_(arguments["data"])
+                return []
+        return _apply_kernel(operation, arguments)
+
+
+def _apply_kernel(operation: Any, arguments: dict[str, Any]) -> list[Tensor]:
+    kernel = KERNELS.get(operation.type)
+    if kernel is None:
+        raise NotImplementedError(f"The MIL operator {operation.type} cannot be evaluated here.")
+    if not values.is_constant(operation):
+        arguments = {name: _widen(value) for name, value in arguments.items()}
+    if unknown := arguments.keys() - _parameters(kernel):
+        raise NotImplementedError(
+            f"The MIL operator {operation.type} cannot be evaluated with {', '.join(unknown)}."
+        )
+    result = kernel(**arguments)
+    results = [result] if isinstance(result, Tensor) else result
+    return [
+        tensor.to(values.dtype_of(output.type))
+        for tensor, output in zip(results, operation.outputs, strict=True)
+    ]
+
+
+@functools.cache
+def _parameters(kernel: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(kernel).parameters)
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_widen(item) for item in value]
+    if not isinstance(value, Tensor) or value.dtype == torch.bool:
+        return value
+    return value.float() if value.is_floating_point() else value.long()
+
+
+def _last_uses(block: Any) -> dict[int, list[str]]:
+    """For each position in `block`, the results that nothing reads after it."""
+    last: dict[str, int] = {}
+    for position, operation in enumerate(block.operations):
+        inner = [nested for branch in operation.blocks for nested in values.operations(branch)]
+        for reader in (operation, *inner):
+            for argument in reader.inputs.values():
+                last.update((binding.name, position) for binding in argument.arguments)
+        last.update((name, position) for branch in operation.blocks for name in branch.outputs)
+    own = {output.name for operation in block.operations for output in operation.outputs}
+    uses: dict[int, list[str]] = {}
+    for name in own.intersection(last).difference(block.outputs):
+        uses.setdefault(last[name], []).append(name)
+    return uses
