@@ -1,0 +1,1 @@
+"""The release train: plan, commit, build, tag and publish. See docs/releasing.md."""
