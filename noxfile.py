@@ -1,0 +1,226 @@
+"""Tests, checks, benchmarks and releases.
+
+Each session's environment has only the packages that the session is about, so an undeclared
+dependency fails here. Arguments after `--` go to pytest, or to the release train.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2026.10.20"
+nox.options.default_venv_backend = "uv"
+nox.options.allow_parallel = True
+
+# The supported ExecuTorch releases, newest first, each with the torch that it was built for.
+TORCH_FOR = {"1.6.0": "2.15.0", "1.5.1": "2.14.1"}
+NEWEST = next(iter(TORCH_FOR))
+
+CORE, COREML, ARM = "packages/core-dimorder", "packages/coreml-padfix", "packages/arm-flip"
+LOWERBENCH = "integration"
+PACKAGES = (ARM, CORE, COREML, LOWERBENCH)
+
+# The add-ons that each lowerbench target needs.
+TARGETS: dict[str, tuple[str, ...]] = {
+    "vgf": (ARM,),
+    "vgf-int8": (ARM,),
+    "ethos-u55": (ARM,),
+    "ethos-u65": (ARM,),
+    "ethos-u85": (ARM,),
+    "tosa-fp": (ARM,),
+    "tosa-int": (ARM,),
+    "coreml": (COREML,),
+    "xnnpack": (),
+    "xnnpack-int8": (),
+    "portable": (),
+}
+
+
+def install(
+    session: nox.Session, *tested: str, also: tuple[str, ...] = (), release: str = NEWEST
+) -> None:
+    """Install the `tested` packages with their test groups, the core, and the packages `also`."""
+    share_downloads(session)
+    session.install(
+        f"executorch=={release}",
+        f"torch=={TORCH_FOR[release]}",
+        "--group=test",
+        *(f"--editable={path}" for path in dict.fromkeys([CORE, *tested, *also])),
+        *(f"--group={path}/pyproject.toml:test" for path in tested),
+    )
+    share_bytecode(session, release)
+
+
+def share_downloads(session: nox.Session) -> None:
+    """Keep uv's cache where it can link from. Across file systems it copies 5 GB per session."""
+    cache = session.run_install("uv", "cache", "dir", "--color=never", silent=True, stderr=None)
+    if cache and Path(cache.strip()).stat().st_dev != session.cache_dir.stat().st_dev:
+        session.env["UV_CACHE_DIR"] = str(session.cache_dir.resolve() / "uv")
+
+
+def share_bytecode(session: nox.Session, release: str) -> None:
+    """Compile torch and ExecuTorch once for all sessions, not once in each.
+
+    Python files bytecode under the source's path, so each environment's entry becomes a link to
+    one directory. It is valid for all of them because uv links them to the same source files.
+    """
+    prefix = session.cache_dir.resolve() / "bytecode"
+    shared = prefix / f"executorch-{release}"
+    environment = Path(session.virtualenv.location).resolve()
+    entry = prefix / environment.relative_to(environment.anchor)
+    shared.mkdir(parents=True, exist_ok=True)
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    entry.unlink(missing_ok=True)
+    entry.symlink_to(shared)
+    session.env.update(PYTHONPYCACHEPREFIX=str(prefix), PYTHONDONTWRITEBYTECODE=None)
+
+
+def use_vulkan(session: nox.Session) -> bool:
+    """Put Arm's emulation layers on the Vulkan driver that `VK_DRIVER_FILES` names, if any."""
+    if not (driver := os.environ.get("VK_DRIVER_FILES")):
+        session.warn("VK_DRIVER_FILES is not set, so the tests marked vgf are left out.")
+        return False
+    (layers,) = Path(session.virtualenv.location).glob("lib/*/site-packages/emulation_layer/deploy")
+    # A driver in PREFIX/share/vulkan/icd.d has its loader and C++ runtime in PREFIX/lib.
+    libraries = [layers / "lib", Path(driver).parent / "../../../lib", os.getenv("LD_LIBRARY_PATH")]
+    session.env.update(
+        LD_LIBRARY_PATH=os.pathsep.join(str(path) for path in libraries if path),
+        VK_LAYER_PATH=str(layers / "share/vulkan/explicit_layer.d"),
+        VK_INSTANCE_LAYERS="VK_LAYER_ML_Graph_Emulation:VK_LAYER_ML_Tensor_Emulation",
+    )
+    return True
+
+
+def pytest(session: nox.Session, *arguments: str) -> None:
+    # Sessions run side by side, so each keeps to one thread.
+    session.run("pytest", "-ra", *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+# The default sessions. They start in this order, so the long ones come first.
+
+
+def add_package_session(path: str) -> None:
+    @nox.session(name=Path(path).name, tags=["packages"])
+    def run(session: nox.Session) -> None:
+        """The package's own tests, with only it and the core installed."""
+        install(session, path)
+        pytest(session, f"{path}/tests")
+
+
+for package in (ARM, CORE, COREML):
+    add_package_session(package)
+
+
+@nox.session
+def lowerbench(session: nox.Session) -> None:
+    """lowerbench's tests that belong to no one target."""
+    install(session, LOWERBENCH, also=(COREML, ARM))
+    pytest(session, f"{LOWERBENCH}/tests", "--target=none")
+
+
+@nox.session
+def train(session: nox.Session) -> None:
+    """The release train's tests, with a rehearsal against an index on loopback."""
+    session.install("--group=test", "--group=rehearsal")
+    pytest(session, "tools/tests")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy, strict, on the source."""
+    install(session, also=PACKAGES)
+    session.install("--group=types")
+    session.run("mypy", *session.posargs)
+
+
+def add_target_session(target: str) -> None:
+    @nox.session(name=target, tags=["targets"])
+    def run(session: nox.Session) -> None:
+        """lowerbench's tests of one target, with only that target's packages installed."""
+        install(session, LOWERBENCH, also=TARGETS[target])
+        has_driver = target.startswith("vgf") and use_vulkan(session)
+        markers = ["-m", "not sweep"] if has_driver else []
+        pytest(session, f"{LOWERBENCH}/tests", f"--target={target}", *markers)
+        if has_driver and target == "vgf":
+            session.install(f"--group={ARM}/pyproject.toml:test")
+            pytest(session, f"{ARM}/tests", "-m", "vgf and not sweep")
+
+
+for name in TARGETS:
+    add_target_session(name)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code, and actionlint on the workflows."""
+    session.install("--group=lint")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    if shutil.which("actionlint"):
+        session.run("actionlint", *Path(".github/workflows").glob("*.yml"), external=True)
+    elif os.environ.get("CI"):
+        session.error("actionlint is not on PATH.")
+    else:
+        session.warn("actionlint is not on PATH, so the workflows were not checked.")
+
+
+# The long sessions, which run only when named.
+
+
+@nox.session(default=False)
+@nox.parametrize("path", [CORE, COREML, ARM], ids=["opinfo", "coreml", "vela"])
+def sweep(session: nox.Session, path: str) -> None:
+    """A package's exhaustive tests."""
+    install(session, path)
+    pytest(session, f"{path}/tests", "-m", "sweep and not vgf")
+
+
+@nox.session(default=False)
+@nox.parametrize("target", list(TARGETS), ids=list(TARGETS))
+def zoo(session: nox.Session, target: str) -> None:
+    """Whole zoo models on one target."""
+    install(session, LOWERBENCH, also=TARGETS[target])
+    markers = "sweep" if target.startswith("vgf") and use_vulkan(session) else "sweep and not vgf"
+    pytest(session, f"{LOWERBENCH}/tests", f"--target={target}", "-m", markers)
+
+
+@nox.session(default=False)
+@nox.parametrize("release", list(TORCH_FOR), ids=list(TORCH_FOR))
+def executorch(session: nox.Session, release: str) -> None:
+    """Every package's tests on one supported ExecuTorch release."""
+    install(session, *PACKAGES, release=release)
+    pytest(session, *(f"{path}/tests" for path in PACKAGES))
+
+
+@nox.session(default=False, allow_parallel=False)
+def bench(session: nox.Session) -> None:
+    """The benchmarks: stock beside fixed, in one run."""
+    install(session, *PACKAGES)
+    session.install("--group=bench")
+    pytest(session, "benchmarks")
+
+
+@nox.session(default=False, name="install")
+def install_check(session: nox.Session) -> None:
+    """Install each package outside the checkout, from wheels and a git URL, with pip and uv."""
+    session.install("--group=test", "--group=rehearsal")
+    pytest(session, "tools/tests", "-m", "sweep")
+
+
+def run_train(session: nox.Session, *arguments: str) -> None:
+    session.install("--group=release")
+    session.run("python", "-m", "train", *arguments, *session.posargs, env={"PYTHONPATH": "tools"})
+
+
+@nox.session(default=False, allow_parallel=False)
+def plan(session: nox.Session) -> None:
+    """Show what the next release would hold. Changes nothing."""
+    run_train(session, "--dry-run")
+
+
+@nox.session(default=False, allow_parallel=False)
+def release(session: nox.Session) -> None:
+    """Cut the next release. Publishes only with -- --publish-url URL --check-url URL."""
+    run_train(session)
