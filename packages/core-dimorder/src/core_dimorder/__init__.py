@@ -1,8 +1,7 @@
 """Any memory layout lowers with ExecuTorch and matches eager, with the fewest copies."""
 
-from executorch.exir import to_edge_transform_and_lower
-
 from core_dimorder.findings import Finding
+from core_dimorder.lowering import to_edge_transform_and_lower
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.driver import apply_rules
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule

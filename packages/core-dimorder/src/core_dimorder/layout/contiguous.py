@@ -1,0 +1,170 @@
+"""Turn an ATen program into the one that export gives for the same model, made contiguous.
+
+    x: channels_last                         x: contiguous
+    y = x.to(memory_format=channels_last)    y = x.to(memory_format=contiguous_format)
+    z = y.permute(0, 2, 3, 1).view(n, -1)    z = y.permute(0, 2, 3, 1).reshape(n, -1)
+
+The values are the same. Stock then lowers a program of the kind that it is tested on.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate
+
+from core_dimorder._upstream import pytree
+from core_dimorder.layout import memory_reads
+from core_dimorder.layout.strides import (
+    Layout,
+    evaluate,
+    example,
+    has_strides_of,
+    restrided,
+)
+from core_dimorder.rules import aliasing
+from core_dimorder.rules.drafts import ProgramDraft, graph_modules
+
+aten = torch.ops.aten
+
+_CHANNELS_LAST_FORMATS = (torch.channels_last, torch.channels_last_3d)
+# These fail unless their operand's strides suit them.
+_RESHAPES = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
+_REINTERPRETS = {aten.view.dtype, aten.view_as_complex.default}
+_EMPTY_WITH_STRIDES = {
+    aten.empty_strided.default: aten.empty.memory_format,
+    aten.empty_permuted.default: aten.empty.memory_format,
+    aten.new_empty_strided.default: aten.new_empty.default,
+}
+
+
+def make_contiguous(program: ExportedProgram) -> ExportedProgram:
+    """Return a copy of `program` with contiguous inputs and weights, and no memory format."""
+    if not _has_a_layout(program):
+        return ProgramDraft(program).finish()
+    if any(map(_depends_on_aliasing, program.graph.nodes)):
+        program = ProgramDraft(program).finish().run_decompositions({})
+    draft = ProgramDraft(program)
+    for module in graph_modules(draft.root):
+        memory_reads.pin(module.graph)
+    _sweep(draft, draft.root)
+    return draft.finish()
+
+
+def _has_a_layout(program: ExportedProgram) -> bool:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return not all(_is_plain(node.meta.get("val")) for node in placeholders) or any(
+        memory_reads.is_hazard(node) or any(map(_is_channels_last_format, _arguments(node)))
+        for module in graph_modules(program.graph_module)
+        for node in module.graph.nodes
+    )
+
+
+def _depends_on_aliasing(node: Node) -> bool:
+    """Whether the program must be functionalized first, while it still has its own strides.
+
+    `x.contiguous().add_(1)` writes to `x` only if `x` is contiguous. This is the slow path.
+    """
+    if isinstance(node.target, torch._ops.OpOverload):
+        is_view = node.target.is_view
+        return node.target in memory_reads.OPERATORS or (is_view and aliasing.is_written(node))
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _sweep(draft: ProgramDraft, module: GraphModule) -> None:
+    """Restride the placeholders, and carry the change to every value that follows from them."""
+    changed: set[Node] = set()
+    for node in list(module.graph.nodes):
+        before = _stride_table(node.meta.get("val"))
+        if node.op == "placeholder":
+            _restride_placeholder(draft, node)
+        elif node.op == "get_attr":
+            if isinstance(body := getattr(module, str(node.target)), GraphModule):
+                _sweep(draft, body)
+        elif node.op == "output":
+            if module is not draft.root:
+                _pack_operands(node)
+        elif isinstance(node.target, torch._ops.HigherOrderOperator):
+            # Control flow insists that strides agree between branches and between iterations.
+            _pack_operands(node)
+            node.meta["val"] = pytree.tree_map_only(Tensor, _plain, node.meta.get("val"))
+        elif _drop_layout_arguments(node) or not changed.isdisjoint(node.all_input_nodes):
+            _refresh(node, draft.fake_mode)
+        if _stride_table(node.meta.get("val")) != before:
+            changed.add(node)
+
+
+def _restride_placeholder(draft: ProgramDraft, node: Node) -> None:
+    if (state := draft.state(node)) is not None:
+        if not (_is_plain(state) and _is_plain(node.meta["val"])):
+            draft.set_state(node, state.detach().clone(memory_format=torch.contiguous_format))
+    elif not _is_plain(value := node.meta.get("val")):
+        node.meta["val"] = _plain(value).requires_grad_(value.requires_grad)
+    node.meta.pop("tensor_meta", None)
+
+
+def _drop_layout_arguments(node: Node) -> bool:
+    if node.target in _EMPTY_WITH_STRIDES:
+        node.target, node.args = _EMPTY_WITH_STRIDES[node.target], node.args[:-1]
+        return True
+    if not any(map(_is_channels_last_format, _arguments(node))):
+        return False
+    node.args, node.kwargs = map_aggregate(
+        (node.args, node.kwargs),
+        lambda given: torch.contiguous_format if _is_channels_last_format(given) else given,
+    )
+    return True
+
+
+def _refresh(node: Node, fake_mode: Any) -> None:
+    """Recompute the value of a node whose operands have new strides."""
+    memory_reads.refuse_if_stride_query(node)
+    if node.target is aten._assert_tensor_metadata.default:
+        node.args, node.kwargs = node.args[:1], {"dtype": node.args[0].meta["val"].dtype}
+    elif node.target in _REINTERPRETS:
+        _pack_operands(node)
+    elif node.target in _RESHAPES and not _is_plain(node.args[0].meta["val"]):
+        node.target, node.args = aten.reshape.default, node.args[:2]
+    elif node.target is aten.view_as.default:
+        node.target = aten.reshape_as.default
+    # Running a data-dependent operator again would give its sizes new symbols.
+    is_data_dependent = node.meta.get("unbacked_bindings") and node.target is not operator.getitem
+    if _stride_table(node.meta.get("val")) and not is_data_dependent:
+        node.meta["val"] = evaluate(node, fake_mode)
+        node.meta.pop("tensor_meta", None)
+
+
+def _pack_operands(node: Node) -> None:
+    for operand in node.all_input_nodes:
+        if not _is_plain(operand.meta.get("val")):
+            with node.graph.inserting_before(node):
+                packed = node.graph.call_function(
+                    aten.clone.default, (operand,), {"memory_format": torch.contiguous_format}
+                )
+            packed.meta = memory_reads.provenance(operand) | {"val": _plain(operand.meta["val"])}
+            node.replace_input_with(operand, packed)
+
+
+def _is_plain(value: object) -> bool:
+    is_strided = isinstance(value, Tensor) and value.layout == torch.strided
+    return not is_strided or has_strides_of(value, Layout.CONTIGUOUS)
+
+
+def _plain(value: Tensor) -> Tensor:
+    return restrided(value, Layout.CONTIGUOUS)
+
+
+def _stride_table(value: object) -> list[list[int]]:
+    tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+    return [list(map(example, leaf.stride())) for leaf in tensors if leaf.layout == torch.strided]
+
+
+def _arguments(node: Node) -> list[object]:
+    return [*node.args, *node.kwargs.values()]
+
+
+def _is_channels_last_format(argument: object) -> bool:
+    return isinstance(argument, torch.memory_format) and argument in _CHANNELS_LAST_FORMATS

@@ -1,0 +1,168 @@
+"""Give an Edge method its boundary layouts, with the cheapest set of copies inside."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import GraphModule, Node
+
+from core_dimorder.findings import Finding
+from core_dimorder.layout import kernels, rewrite
+from core_dimorder.layout.blame import explain
+from core_dimorder.layout.boundary import Boundary
+from core_dimorder.layout.plan import Plan, results_of
+from core_dimorder.layout.strides import Layout, declared_layout, restrided, tensor_of
+from core_dimorder.rules.drafts import ProgramDraft, graph_modules
+
+
+def without_layouts(program: ExportedProgram) -> ExportedProgram:
+    """`program` with contiguous inputs and no layout copy: what a partitioner should see."""
+    if not rewrite.has_channels_last(program.graph_module):
+        return program
+    draft = ProgramDraft(program)
+    _store_contiguous(draft)
+    rewrite.strip(draft.root)
+    return draft.finish()
+
+
+def place_in_program(
+    program: ExportedProgram, boundary: Boundary
+) -> tuple[ExportedProgram, list[Finding]]:
+    if not (boundary.has_channels_last or rewrite.has_channels_last(program.graph_module)):
+        return program, []
+    draft = ProgramDraft(program)
+    _store_contiguous(draft)
+    inputs = _input_layouts(draft.root, boundary)
+    # A mutated input or buffer is written back from a value in its own layout.
+    by_name = {node.name: layout for node, layout in inputs.items()}
+    user_outputs = iter(boundary.outputs)
+    outputs = [
+        next(user_outputs, None)
+        if spec.kind is OutputKind.USER_OUTPUT
+        else by_name.get(str(spec.target), Layout.CONTIGUOUS)
+        for spec in draft.outputs
+    ]
+    findings = _place(draft.root, inputs, outputs, draft)
+    return draft.finish(), findings
+
+
+def place_in_graph(
+    module: GraphModule, boundary: Boundary, write_backs: int
+) -> list[Finding] | None:
+    """As `place_in_program`, inside `to_executorch`, where constants can no longer change.
+
+    The first `write_backs` results are not the user's. Returns None if there was nothing to do.
+    """
+    if not (boundary.has_channels_last or rewrite.has_channels_last(module)):
+        return None
+    count = len(module.graph.output_node().args[0])
+    outputs = [*[None] * write_backs, *boundary.outputs, *[None] * count][:count]
+    findings = _place(module, _input_layouts(module, boundary), outputs, None)
+    for graph_module in graph_modules(module):
+        graph_module.recompile()
+    return findings
+
+
+def _input_layouts(module: GraphModule, boundary: Boundary) -> dict[Node, Layout]:
+    """The placeholders that are channels_last, by the boundary or as they stand."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    wishes = dict(zip(reversed(placeholders), reversed(boundary.inputs), strict=False))
+    return {
+        node: Layout.CHANNELS_LAST
+        for node in placeholders
+        if _can_be_channels_last(node)
+        and Layout.CHANNELS_LAST in (wishes.get(node), declared_layout(node.meta["val"]))
+    }
+
+
+def _can_be_channels_last(node: Node) -> bool:
+    """A pass of the user's may have changed the rank since the boundary was recorded."""
+    value = tensor_of(node)
+    return value is not None and value.dim() in (4, 5)
+
+
+def _place(
+    module: GraphModule,
+    inputs: dict[Node, Layout],
+    outputs: Sequence[Layout | None],
+    draft: ProgramDraft | None,
+) -> list[Finding]:
+    def is_movable(node: Node) -> bool:
+        # The emitter stores every constant of rank 5 contiguous.
+        return draft is not None and draft.stored(node) is not None and node.meta["val"].dim() == 4
+
+    rewrite.strip(module)
+    results = module.graph.output_node().args[0]
+    pairs = zip(results, outputs, strict=True)
+    outputs = [layout if _can_be_channels_last(node) else None for node, layout in pairs]
+    plan = Plan(module, inputs, outputs, is_movable)
+    mismatches = _mismatches(module, plan)
+    findings = [
+        explain(plan, node, readers) for node, readers in mismatches.items() if not is_movable(node)
+    ]
+    layouts = {node: plan.written(node) for node in mismatches}
+
+    for node in inputs:
+        node.meta["val"] = restrided(node.meta["val"], Layout.CHANNELS_LAST)
+    for node, value in plan.channels_last.items():
+        node.meta["val"] = value
+        for result in results_of(node):
+            result.meta["val"] = value if result is node else value[result.args[1]]
+        if node.target in kernels.CONVERTING:
+            rewrite.set_dim_order(node, Layout.CHANNELS_LAST)
+    for node, readers in mismatches.items():
+        layout = (
+            Layout.CONTIGUOUS if layouts[node] is Layout.CHANNELS_LAST else Layout.CHANNELS_LAST
+        )
+        if draft is not None and is_movable(node):
+            copy = _store_channels_last(draft, node, readers)
+        else:
+            copy = rewrite.insert_copy(node, layout, before=min(readers))
+        for reader in readers:
+            _redirect(reader, node, copy, [wish is layout for wish in outputs])
+    return findings
+
+
+def _mismatches(module: GraphModule, plan: Plan) -> dict[Node, list[Node]]:
+    """Each tensor that needs a copy, with the readers of that copy."""
+    output = module.graph.output_node()
+    found: dict[Node, list[Node]] = {}
+    for node, user in plan.reads():
+        if user is output:
+            needs = [
+                wish
+                for value, wish in zip(output.args[0], plan.outputs, strict=True)
+                if value is node
+            ]
+        else:
+            needs = [plan.read(user, node)]
+        if any(need not in (None, plan.written(node)) for need in needs):
+            found.setdefault(node, []).append(user)
+    return found
+
+
+def _redirect(reader: Node, old: Node, new: Node, output_takes_copy: list[bool]) -> None:
+    if reader.op != "output":
+        reader.replace_input_with(old, new)
+        return
+    pairs = zip(reader.args[0], output_takes_copy, strict=True)
+    reader.args = (tuple(new if value is old and takes else value for value, takes in pairs),)
+
+
+def _store_contiguous(draft: ProgramDraft) -> None:
+    for node in draft.inputs:
+        state = draft.state(node)
+        if state is not None and _can_be_channels_last(node):
+            if declared_layout(node.meta["val"]) is Layout.CHANNELS_LAST:
+                draft.set_state(node, state.detach().clone(memory_format=torch.contiguous_format))
+
+
+def _store_channels_last(draft: ProgramDraft, node: Node, readers: list[Node]) -> Node:
+    stored = draft.stored(node)
+    assert stored is not None
+    tensor = stored.detach().clone(memory_format=torch.channels_last)
+    if len(readers) < len(node.users) or any(reader.op == "output" for reader in readers):
+        return draft.store(tensor)
+    draft.set_state(node, tensor)
+    return node

@@ -1,0 +1,104 @@
+"""Take the layout copies out of an Edge graph, and put a plan's copies in."""
+
+from typing import Any
+
+import torch
+from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.tensor import stride_from_dim_order
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from core_dimorder._upstream import edge, fake_mode_of, pytree, writes_in_place
+from core_dimorder.layout import kernels
+from core_dimorder.layout.boundary import TO_CHANNELS_LAST_3D
+from core_dimorder.layout.memory_reads import provenance
+from core_dimorder.layout.strides import Layout, declared_layout, evaluate, restrided, tensor_of
+from core_dimorder.rules.drafts import graph_modules
+
+_INSERTED = "core_dimorder.inserted"
+_TAKES_DIM_ORDER = kernels.CONVERTING | {edge.dim_order_ops._empty_dim_order.default}
+
+
+def has_channels_last(root: GraphModule) -> bool:
+    nodes = (node for module in graph_modules(root) for node in module.graph.nodes)
+    return any(_holds_channels_last(node) or TO_CHANNELS_LAST_3D in node.meta for node in nodes)
+
+
+def strip(root: GraphModule) -> None:
+    """Make the placeholders and all CPU operators contiguous, and drop what then only copies."""
+    fake_mode = fake_mode_of(root)
+    for module in graph_modules(root):
+        for node in list(module.graph.nodes):
+            if _is_needless_copy(node):
+                node.replace_all_uses_with(node.all_input_nodes[0])
+                module.graph.erase_node(node)
+                continue
+            node.meta.pop(TO_CHANNELS_LAST_3D, None)
+            if node.target in _TAKES_DIM_ORDER and "dim_order" in node.kwargs:
+                node.kwargs = {k: v for k, v in node.kwargs.items() if k != "dim_order"}
+            _make_value_contiguous(node, fake_mode)
+            if node.target in _TAKES_DIM_ORDER:
+                set_dim_order(node, Layout.CONTIGUOUS)
+
+
+def set_dim_order(node: Node, layout: Layout) -> None:
+    rank = node.meta["val"].dim()
+    # The tracer has no name for channels_last_3d, but None keeps the operand's dim order.
+    keeps = layout is Layout.CHANNELS_LAST and rank == 5
+    node.update_kwarg("dim_order", None if keeps else layout.dim_order(rank))
+
+
+def insert_copy(source: Node, layout: Layout, *, before: Node) -> Node:
+    value = source.meta["val"]
+    is_3d = layout is Layout.CHANNELS_LAST and value.dim() == 5
+    traced_as = Layout.CONTIGUOUS if is_3d else layout
+    with source.graph.inserting_before(before):
+        copy = source.graph.call_function(kernels.LAYOUT_COPY, (source,), {"dtype": value.dtype})
+    copy.meta = provenance(source) | {"val": restrided(value, traced_as), _INSERTED: True}
+    set_dim_order(copy, traced_as)
+    if is_3d:
+        copy.meta[TO_CHANNELS_LAST_3D] = True
+    return copy
+
+
+def declare_channels_last_3d(module: GraphModule) -> None:
+    """Give the marked copies their real dim order. Nothing may trace the graph after this."""
+    for node in module.graph.nodes:
+        if node.meta.get(TO_CHANNELS_LAST_3D) and node.target is kernels.LAYOUT_COPY:
+            order, spec = Layout.CHANNELS_LAST.dim_order(5), node.meta["spec"]
+            node.update_kwarg("dim_order", order)
+            spec.dim_order = tuple(order)
+            spec.stride = tuple(stride_from_dim_order(spec.shape, order))
+
+
+def _holds_channels_last(node: Node) -> bool:
+    values = pytree.tree_leaves(node.meta.get("val"))
+    return node.op != "output" and any(
+        isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and declared_layout(value) is Layout.CHANNELS_LAST
+        for value in values
+    )
+
+
+def _is_needless_copy(node: Node) -> bool:
+    if node.target not in kernels.CONVERTING or any(map(writes_in_place, node.users)):
+        return False
+    source, result = tensor_of(node.args[0]), tensor_of(node)
+    if source is None or result is None or source.dtype != result.dtype:
+        return False
+    # The model's own copy of a result gives the caller memory that aliases nothing.
+    return _INSERTED in node.meta or all(user.op != "output" for user in node.users)
+
+
+def _make_value_contiguous(node: Node, fake_mode: Any) -> None:
+    if node.op in ("output", "get_attr") or node.target is executorch_call_delegate:
+        return
+    if "val" in node.meta and not _holds_channels_last(node):
+        return
+    if node.op == "placeholder" or isinstance(node.target, torch._ops.HigherOrderOperator):
+        node.meta["val"] = pytree.tree_map_only(
+            Tensor, lambda value: restrided(value, Layout.CONTIGUOUS), node.meta.get("val")
+        )
+    elif all("val" in operand.meta for operand in node.all_input_nodes):
+        node.meta["val"] = evaluate(node, fake_mode)

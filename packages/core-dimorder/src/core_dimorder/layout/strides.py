@@ -1,0 +1,114 @@
+"""Read a layout from a fake tensor's strides, and make fake tensors in a given layout."""
+
+import math
+from enum import Enum
+from typing import Any
+
+import torch
+from executorch.exir.tensor import TensorSpec
+from torch import SymInt, Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.node import map_arg
+
+from core_dimorder._upstream import faking
+
+
+class Layout(Enum):
+    """The two dim orders that ExecuTorch's kernels know. At rank 5, the second is the 3d one."""
+
+    CONTIGUOUS = "contiguous"
+    CHANNELS_LAST = "channels_last"
+
+    def dim_order(self, rank: int) -> list[int]:
+        return list(range(rank)) if self is Layout.CONTIGUOUS else [0, *range(2, rank), 1]
+
+    def describe(self, rank: int) -> str:
+        return f"{self.value}_3d" if self is Layout.CHANNELS_LAST and rank == 5 else self.value
+
+
+def example(number: int | SymInt) -> int:
+    """A symbolic number's value on the example inputs."""
+    return optimization_hint(number, fallback=2)
+
+
+def tensor_of(node: object) -> Tensor | None:
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    return value if isinstance(value, Tensor) and value.layout == torch.strided else None
+
+
+def nbytes(value: Tensor) -> int:
+    return math.prod(map(example, value.shape)) * value.element_size()
+
+
+def memory_order(value: Tensor) -> list[int]:
+    """The axes from outermost to innermost, less those whose stride says nothing."""
+    strides = [example(stride) for stride in value.stride()]
+    axes = [axis for axis, size in enumerate(value.shape) if example(size) > 1 and strides[axis]]
+    return sorted(axes, key=lambda axis: -strides[axis])
+
+
+def fitting_layouts(value: Tensor) -> list[Layout]:
+    """The layouts that order memory as `value` does: both if C = 1 or H = W = 1, or maybe none."""
+    order, rank = memory_order(value), value.dim()
+    candidates = list(Layout) if rank in (4, 5) else [Layout.CONTIGUOUS]
+    return [
+        layout
+        for layout in candidates
+        if order == [axis for axis in layout.dim_order(rank) if axis in order]
+    ]
+
+
+def is_dense(value: Tensor) -> bool:
+    """Whether the elements fill a block of memory, with no gap and no overlap."""
+    filled = 1
+    for axis in reversed(memory_order(value)):
+        if example(value.stride(axis)) != filled:
+            return False
+        filled *= example(value.shape[axis])
+    return example(value.numel()) in (0, filled)
+
+
+def has_strides_of(value: Tensor, layout: Layout) -> bool:
+    """Whether the strides are exactly those of a new tensor, on axes of size 1 as well."""
+    expected = 1
+    for axis in reversed(layout.dim_order(value.dim())):
+        if example(value.stride(axis)) != expected:
+            return False
+        expected *= max(example(value.shape[axis]), 1)
+    return True
+
+
+def declared_layout(value: Tensor) -> Layout:
+    """The layout that ExecuTorch writes into the `.pte` for this value."""
+    if value.dim() not in (4, 5) or has_strides_of(value, Layout.CONTIGUOUS) or 0 in value.stride():
+        return Layout.CONTIGUOUS
+    order = list(TensorSpec.from_tensor(value).dim_order)
+    is_last = order == Layout.CHANNELS_LAST.dim_order(value.dim())
+    return Layout.CHANNELS_LAST if is_last else Layout.CONTIGUOUS
+
+
+def restrided(value: Any, layout: Layout) -> Tensor:
+    """A fake tensor like `value`, in `layout`."""
+    memory_format = torch.contiguous_format
+    if layout is Layout.CHANNELS_LAST:
+        memory_format = torch.channels_last if value.dim() == 4 else torch.channels_last_3d
+    with faking(value.fake_mode):
+        return torch.empty(
+            value.shape, dtype=value.dtype, device=value.device, memory_format=memory_format
+        )
+
+
+def evaluate(node: Node, fake_mode: Any, given: dict[Node, Tensor] | None = None) -> Any:
+    """The fake result of `node`, on its operands' recorded values or on those `given`."""
+
+    def operand(source: Node) -> object:
+        value = (given or {}).get(source, source.meta["val"])
+        if isinstance(value, Tensor) and getattr(value, "fake_mode", None) is not fake_mode:
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
+        return value
+
+    assert callable(node.target)
+    with faking(fake_mode):
+        args, kwargs = map_arg((node.args, node.kwargs), operand)
+        return node.target(*args, **kwargs)
