@@ -7,20 +7,12 @@ from executorch.exir import schema
 from torch import Tensor
 
 from core_dimorder import Finding
+from coreml_padfix.limits import MAX_RANK, NATIVE_AXES, widest
 from coreml_padfix.mil import values
 from coreml_padfix.mil.pte import DelegateCall, Package, UnreadablePayloadError, delegate_calls
 
-MAX_RANK = 5
-# Core ML reflects and replicates only this many axes, the last ones.
-NATIVE_AXES = 2
-
 # The rule's name, and how the program breaks it.
 Breach = tuple[str, str]
-
-
-def widest(mode: str, size: Any) -> Any:
-    """The most that Core ML adds to one side of an axis, in reflect or replicate mode."""
-    return size - 1 if mode == "reflect" else size
 
 
 def check(pte_bytes: bytes) -> list[Finding]:

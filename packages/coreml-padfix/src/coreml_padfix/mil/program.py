@@ -106,7 +106,8 @@ class MilProgram:
 
         features = {feature.name: feature.type for feature in self._package.description.input}
         inputs = [
-            torch.zeros(*features[name].multiArrayType.shape) for name in self._package.inputs
+            torch.zeros([max(size, 1) for size in features[name].multiArrayType.shape])
+            for name in self._package.inputs
         ]
         self._run(inputs, {name: state.clone() for name, state in self._states.items()}, record)
         return shapes

@@ -1,0 +1,94 @@
+"""Decide, node by node, what Core ML gets. What it would refuse stays on the CPU."""
+
+import operator
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+
+from core_dimorder import Finding
+from coreml_padfix.limits import MAX_RANK
+from coreml_padfix.pads import Pad, why_not_native
+from coreml_padfix.rules.group_norm import why_too_deep
+from coreml_padfix.rules.padding import on_cpu, why_refused
+from coreml_padfix.rules.sizes import is_number, why_inexact
+from coreml_padfix.rules.windows import why_abbreviated
+
+_REMEDY = "Lower with to_edge_transform_and_lower, or apply coreml_padfix.RULES before to_edge"
+
+
+def refusal(node: Node, reason: str) -> Finding:
+    return Finding.at(node, rule="gate", kind="refused", reason=reason)
+
+
+def why_gated(node: Node) -> str | None:
+    """Why `node` must stay off the delegate as it stands, though stock might put it there."""
+    if pad := Pad.of(node):
+        if obstacle := why_refused(pad):
+            return on_cpu(pad, obstacle)
+        cause = why_not_native(pad)
+        return cause and on_cpu(pad, f"{cause}. {_REMEDY}")
+    cause = why_too_deep(node) or why_abbreviated(node) or why_inexact(node)
+    return cause and f"runs on the CPU: {cause}. {_REMEDY}"
+
+
+def with_followers(program: ExportedProgram, on_the_cpu: Iterable[Node]) -> set[Node]:
+    """`on_the_cpu`, and the nodes tied to them by a value that cannot enter or leave a delegate."""
+    pending = list(on_the_cpu)
+    result = set(pending)
+    while pending:
+        node = pending.pop()
+        tied = [operand for operand in node.all_input_nodes if not _can_leave(operand)]
+        if not _can_enter(node, program):
+            tied += node.users
+        tied += [user for user in node.users if user.target is operator.getitem]
+        fresh = {other for other in tied if other.op == "call_function"} - result
+        result |= fresh
+        pending += fresh
+    return result
+
+
+def _can_leave(node: Node) -> bool:
+    value = node.meta.get("val")
+    return not is_number(node) and not (isinstance(value, Tensor) and value.dim() > MAX_RANK)
+
+
+def _can_enter(node: Node, program: ExportedProgram) -> bool:
+    """coremltools declares a dynamic size by its range, which only a size of an input has."""
+    value = node.meta.get("val")
+    sizes = [str(size) for size in value.shape] if isinstance(value, Tensor) else []
+    return _can_leave(node) and all(
+        size.isdigit() or size in map(str, program.range_constraints) for size in sizes
+    )
+
+
+def partitions(program: ExportedProgram, supported: set[Node]) -> Mapping[int, list[Node]]:
+    """The largest delegates that can be made of `supported`, with only legal values between."""
+    nodes = program.graph.nodes
+    excluded = {node for node in nodes if node not in supported and node.op != "output"}
+    excluded |= {node for node in program.graph.output_node().all_input_nodes if is_number(node)}
+    while True:
+        excluded = with_followers(program, excluded)
+        result = _largest_partitions(program, supported - excluded)
+        home = {node: key for key, members in result.items() for node in members}
+        # Two delegates can be joined by such a value as well.
+        cut_off = {
+            user
+            for node in home
+            for user in node.users
+            if home.get(user, home[node]) != home[node] and not _can_enter(node, program)
+        }
+        if cut_off <= excluded:
+            return result
+        excluded |= cut_off
+
+
+def _largest_partitions(program: ExportedProgram, supported: set[Node]) -> dict[int, list[Node]]:
+    support = create_op_support(lambda submodules, node: node in supported)
+    partitioner = CapabilityBasedPartitioner(
+        program.graph_module, support, allows_single_node_partition=True
+    )
+    return {partition.id: list(partition.nodes) for partition in partitioner.propose_partitions()}

@@ -1,0 +1,35 @@
+"""What Core ML accepts. The rules, the gate and `check` all read these facts."""
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+MAX_RANK = 5
+# Core ML reflects and replicates only this many axes, the last ones.
+NATIVE_AXES = 2
+
+Size = int | torch.SymInt
+
+
+def widest(mode: str, size: Any) -> Any:
+    """The most that Core ML adds to one side of an axis, in reflect or replicate mode."""
+    return size - 1 if mode == "reflect" else size
+
+
+def fits(mode: str, amount: int, size: Size) -> bool:
+    """Whether `amount` is within `widest` for every size that the axis can have."""
+    # Export reasons as if a dynamic size were at least 2, even where its range allows 1.
+    if not isinstance(size, int) and not statically_known_true(size > 2):
+        size = 1
+    return statically_known_true(amount <= widest(mode, size))
+
+
+def pads_axis(mode: str, axis: int, size: Size, amount: int) -> bool:
+    """Whether Core ML's own pad can add `amount` to a side of `axis`, counted from the end."""
+    if mode == "constant" or amount <= 0:
+        return True
+    if mode == "circular" or axis < -NATIVE_AXES:
+        return False
+    # PyTorch puts the same bound on a reflection.
+    return mode == "reflect" or fits(mode, amount, size)

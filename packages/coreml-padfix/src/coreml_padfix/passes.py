@@ -1,0 +1,172 @@
+"""Find the coremltools passes that would break a legal partition, so that it can go without them.
+
+Each test errs towards leaving its pass out: that costs a fusion, and the other error a load.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from executorch.backends.apple.coreml.compiler import CoreMLBackend
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from core_dimorder import Finding
+from coreml_padfix._upstream import aten_target, named_arguments
+from coreml_padfix.limits import NATIVE_AXES, fits
+from coreml_padfix.pads import Pad
+
+aten = torch.ops.aten
+
+# Operators that are sure to reach MIL, and so keep their neighbours apart. Most others can vanish
+# on the way: a clone, a cast, a reshape there and back, a product with one.
+_BARRIERS = re.compile(r"conv(?!ert)|linear\.|mm\.|matmul|norm|relu|silu|gelu|sigmoid|tanh|softmax")
+_TRANSPOSES = re.compile(r"\.(permute|transpose|t|einsum)(_copy)?\.")
+_GATHERS = (aten.index_select.default, aten.index.Tensor)
+_INT16_MAX = torch.iinfo(torch.int16).max
+
+
+def _name(node: Node) -> str:
+    return str(aten_target(node))
+
+
+def _adjacent(node: Node) -> Iterator[Node]:
+    """The nodes that may read `node` in MIL, with at most pads and transposes in between."""
+    pending, seen = [node], {node}
+    while pending:
+        source = pending.pop()
+        for user in source.users:
+            if user in seen or user.meta.get("delegation_tag") != node.meta["delegation_tag"]:
+                continue
+            seen.add(user)
+            yield user
+            if Pad.of(user) or _may_vanish(user, source):
+                pending.append(user)
+
+
+def _may_vanish(node: Node, operand: Node) -> bool:
+    before, after = operand.meta.get("val"), node.meta.get("val")
+    if _BARRIERS.search(_name(node)) or not isinstance(after, Tensor | list | tuple):
+        return False
+    if isinstance(before, Tensor) and isinstance(after, Tensor):
+        return not statically_known_true(before.numel() != after.numel())
+    return True
+
+
+def _transposes_before_a_convolution(node: Node) -> Iterator[Node]:
+    for user in _adjacent(node):
+        if _TRANSPOSES.search(_name(user)) and any("conv" in _name(n) for n in _adjacent(user)):
+            yield user
+
+
+def _keeps_the_last_axes_last(transpose: Node) -> bool:
+    if aten_target(transpose) is not aten.permute_copy.default:
+        return False
+    order = named_arguments(transpose)["dims"]
+    return all(axis % len(order) >= len(order) - NATIVE_AXES for axis in order[-NATIVE_AXES:])
+
+
+def _moves_a_pad(node: Node) -> bool:
+    pad = Pad.of(node)
+    if pad is None or pad.mode == "constant":
+        return False
+    return not all(map(_keeps_the_last_axes_last, _transposes_before_a_convolution(node)))
+
+
+def _merges_pads(node: Node) -> bool:
+    if (first := Pad.of(node)) is None:
+        return False
+    for second in filter(None, map(Pad.of, _adjacent(node))):
+        if first.is_symbolic or second.is_symbolic:
+            return True
+        if first.mode == second.mode != "constant" and _outgrows(second, first.tensor):
+            return True
+    return False
+
+
+def _outgrows(pad: Pad, x: Tensor) -> bool:
+    return any(
+        amount > 0 and not (-axis <= x.dim() and fits(pad.mode, int(amount), x.shape[axis]))
+        for axis, pair in pad.widths.items()
+        for amount in pair
+    )
+
+
+def _mistakes_a_concat(node: Node) -> bool:
+    """The pass looks for a tensor between single slices of itself, and trusts what it finds."""
+    if aten_target(node) is not aten.cat.default:
+        return False
+    parts = named_arguments(node)["tensors"]
+    middle = len(parts) // 2
+    slices = [
+        named_arguments(part)
+        for part in parts
+        if aten_target(part) is aten.slice_copy.Tensor and part.args[0] is parts[middle]
+    ]
+    if len(parts) % 2 == 0 or not slices:
+        return False
+    if any(isinstance(bounds[key], Node) for bounds in slices for key in ("start", "end")):
+        return True
+    x = parts[middle].meta["val"]
+    if slices[0]["start"] != middle or slices[0]["dim"] % x.dim() < x.dim() - NATIVE_AXES:
+        return False
+    return not x.is_floating_point() or any(_transposes_before_a_convolution(node))
+
+
+def _narrows_integers(node: Node) -> bool:
+    target, result = aten_target(node), node.meta.get("val")
+    if target in _GATHERS and not node.meta["val"].is_floating_point():
+        return True
+    # coremltools reads a size with a gather as well.
+    reads_sizes = target in (*_GATHERS, aten.full.default) or (
+        (pad := Pad.of(node)) is not None and pad.is_symbolic
+    )
+    return reads_sizes and not all(
+        isinstance(size, int) or statically_known_true(size <= _INT16_MAX)
+        for value in (result, *(operand.meta.get("val") for operand in node.all_input_nodes))
+        if isinstance(value, Tensor)
+        for size in value.shape
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Hazard:
+    pass_name: str
+    starts_at: Callable[[Node], bool]
+    harm: str
+
+
+HAZARDS = (
+    Hazard("common::fuse_pad_conv", _moves_a_pad, "move this pad off the last two axes"),
+    Hazard(
+        "common::merge_consecutive_paddings",
+        _merges_pads,
+        "merge this pad and the next into one that Core ML refuses",
+    ),
+    Hazard(
+        "common::use_reflection_padding",
+        _mistakes_a_concat,
+        "fail on this concat, or make an illegal pad of it",
+    ),
+    Hazard("common::add_int16_cast", _narrows_integers, "cut integers or sizes to 16 bits"),
+)
+
+
+def safe_specs(
+    nodes: Sequence[Node], specs: list[CompileSpec]
+) -> tuple[list[CompileSpec], list[Finding]]:
+    """The user's `specs`, less the passes that would break the partition `nodes`."""
+    passes = list(CoreMLBackend.pass_pipeline_from_compile_specs(specs).passes)
+    findings = []
+    for hazard in HAZARDS:
+        if hazard.pass_name in passes and (node := next(filter(hazard.starts_at, nodes), None)):
+            passes = [name for name in passes if name != hazard.pass_name]
+            reason = f"{hazard.pass_name} is left out of this delegate: it could {hazard.harm}"
+            findings.append(Finding.at(node, rule="leave-out-pass", kind="notice", reason=reason))
+    if not findings:
+        return specs, []
+    pipeline = CoreMLBackend.generate_pass_pipeline_compile_spec(passes)
+    return [*(spec for spec in specs if spec.key != pipeline.key), pipeline], findings

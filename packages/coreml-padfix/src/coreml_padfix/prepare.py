@@ -1,0 +1,86 @@
+"""Rewrite an ATen program for Core ML, before ExecuTorch decomposes it."""
+
+import dataclasses
+from collections.abc import Collection, Iterator
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from core_dimorder import Finding, Rule, apply_rules
+from coreml_padfix import gate
+from coreml_padfix.pads import Pad
+from coreml_padfix.rules import RULES
+from coreml_padfix.rules.padding import on_cpu, why_refused
+from coreml_padfix.rules.sizes import EXACT_SIZES, python_function
+
+aten = torch.ops.aten
+
+_KERNELS = {
+    "reflect": (aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d),
+    "replicate": (aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d),
+    "circular": (aten._pad_circular,) * 3,
+}
+
+
+def prepare(
+    program: ExportedProgram, skipped: Collection[str]
+) -> tuple[ExportedProgram, list[Finding]]:
+    """A copy of `program` with `RULES` applied, but not to the operators named in `skipped`."""
+    if any(_in_subgraphs(program)):
+        # This inlines autocast and no_grad regions. Only control flow keeps its subgraphs.
+        program = program.run_decompositions({})
+    in_control_flow = [
+        gate.refusal(node, on_cpu(pad, "Core ML's partitioner does not enter control flow"))
+        for node in _in_subgraphs(program)
+        if (pad := Pad.of(node)) and not why_refused(pad)
+    ]
+    program, findings = apply_rules(program, [_without(rule, skipped) for rule in RULES])
+    if findings and any(map(_reads_a_divided_size, program.graph.nodes)):
+        # Every retrace turns such a read into arithmetic on the inputs' sizes. Have that now.
+        program, _ = apply_rules(program.run_decompositions({}), [EXACT_SIZES])
+    for node in bound_for_cpu(program):
+        _give_a_kernel(node)
+    return program, findings + in_control_flow
+
+
+def bound_for_cpu(program: ExportedProgram) -> set[Node]:
+    """The nodes of an ATen program that are already sure to stay off the delegate."""
+    refused = [node for node in program.graph.nodes if (pad := Pad.of(node)) and why_refused(pad)]
+    return gate.with_followers(program, refused) | set(_in_subgraphs(program))
+
+
+def _in_subgraphs(program: ExportedProgram) -> Iterator[Node]:
+    for module in program.graph_module.modules():
+        if isinstance(module, GraphModule) and module is not program.graph_module:
+            yield from module.graph.nodes
+
+
+def _without(rule: Rule, skipped: Collection[str]) -> Rule:
+    """Stock takes both `aten.pad.default` and `pad.default` as an operator's name."""
+    names = {name.removeprefix("aten.") for name in skipped}
+    operators = [op for op in rule.operators if getattr(op, "__name__", "").lower() not in names]
+    return dataclasses.replace(rule, operators=operators)
+
+
+def _reads_a_divided_size(node: Node) -> bool:
+    if node.target is not aten.sym_size.int or node.all_input_nodes[0].op == "placeholder":
+        return False
+    size = node.meta["val"]
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_polynomial()
+
+
+def _give_a_kernel(node: Node) -> None:
+    """Call an operator that the CPU can run. `aten.pad` can then stay whole for the legal pads."""
+    if function := python_function(node):
+        node.target = function
+    elif node.target is aten.pad.default and (pad := Pad.of(node)):
+        node.args, node.kwargs = (pad.x, pad.amounts), {}
+        if pad.mode == "constant":
+            node.target, node.args = aten.constant_pad_nd.default, (*node.args, pad.value)
+        else:
+            node.target = _KERNELS[pad.mode][len(pad.amounts) // 2 - 1].default
+    else:
+        return
+    assert node.graph.owning_module is not None
+    node.graph.owning_module.recompile()

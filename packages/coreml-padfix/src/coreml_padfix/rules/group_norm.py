@@ -1,0 +1,43 @@
+"""Bring a GroupNorm on 5-D input, which video models pair with their pads, within rank 5.
+
+group_norm(x)  ->  group_norm(x.flatten(3)).reshape(x.shape)
+
+coremltools splits the channel axis in two, which makes rank 6 of rank 5.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from core_dimorder import Context, Rewrite, Rule
+from coreml_padfix._upstream import OpOverload, aten_target, named_arguments
+from coreml_padfix.limits import MAX_RANK
+
+_OPERATORS = (torch.ops.aten.group_norm.default, torch.ops.aten.native_group_norm.default)
+
+
+def why_too_deep(node: Node) -> str | None:
+    if aten_target(node) in _OPERATORS and node.all_input_nodes[0].meta["val"].dim() == MAX_RANK:
+        return f"coremltools reshapes a {MAX_RANK}-D GroupNorm to a rank that Core ML cannot hold"
+    return None
+
+
+def _flattened(norm: OpOverload, x: Tensor, *arguments: Any) -> Any:
+    result = norm(x.flatten(MAX_RANK - 2), *arguments)
+    if isinstance(result, Tensor):
+        return result.reshape(x.shape)
+    normalized, *statistics = result
+    return [normalized.reshape(x.shape), *statistics]
+
+
+def _check(node: Node, context: Context) -> Rewrite | None:
+    if (cause := why_too_deep(node)) is None:
+        return None
+    replacement = partial(_flattened, aten_target(node), *named_arguments(node).values())
+    return Rewrite(f"rewritten with the last two axes as one: {cause}", {node: replacement})
+
+
+FLATTEN_GROUP_NORM = Rule("flatten-group-norm", _OPERATORS, _check)

@@ -1,0 +1,51 @@
+"""Decompose the pads that Core ML would refuse, and pass by those that it takes.
+
+pad(x, [1, 1, 1, 1, 1, 1], "reflect")  ->  y = pad(x, [1, 1, 1, 1, 0, 0], "reflect")
+                                           cat([y[:, :, 1:2], y, y[:, :, -2:-1]], 2)
+pad(x, [-1, 2])                        ->  pad(x[..., 1:], [0, 2])
+pad(x, [0, n], "replicate")            ->  x[..., arange(size + n).clamp(0, size - 1)]
+"""
+
+from functools import partial
+
+import torch
+from torch.fx import Node
+
+from core_dimorder import Context, Refusal, Rewrite, Rule
+from coreml_padfix.decompositions import decompose
+from coreml_padfix.pads import MODES, Pad, why_not_native, why_unholdable
+from coreml_padfix.rules.sizes import why_not_computable
+
+
+def why_refused(pad: Pad) -> str | None:
+    """Why no rule can bring `pad` to Core ML, or None."""
+    return why_unholdable(pad) or why_not_computable(pad)
+
+
+def on_cpu(pad: Pad, obstacle: str) -> str:
+    return f"{pad} runs on the CPU: {obstacle}"
+
+
+def _check(node: Node, context: Context) -> Rewrite | Refusal | None:
+    pad = Pad.of(node)
+    assert pad is not None
+    if obstacle := why_refused(pad):
+        return Refusal(on_cpu(pad, obstacle))
+    if (cause := why_not_native(pad)) is None:
+        return None
+    replacement = partial(decompose, pad.x, pad.amounts, pad.mode, _fill_value(pad))
+    return Rewrite(f"{pad} rewritten{_form(pad)}: {cause}", {node: replacement})
+
+
+def _fill_value(pad: Pad) -> float:
+    """`F.pad` passes its value as a float, whatever the tensor's type."""
+    if pad.tensor.dtype == torch.bool:
+        return bool(pad.value)
+    return float(pad.value) if pad.tensor.is_floating_point() else int(pad.value)
+
+
+def _form(pad: Pad) -> str:
+    return " as a gather" if pad.is_symbolic else " with slices and concats"
+
+
+DECOMPOSE_PAD = Rule("decompose-pad", MODES, _check)

@@ -1,0 +1,157 @@
+"""Keep the arithmetic of run-time amounts inside the delegate, and in integers.
+
+-size % 32               ->  coreml_padfix.mod(-size, 32)
+math.ceil(size / 32)     ->  coreml_padfix.floordiv(size + 31, 32)
+
+coremltools has no converter for `%`, `min` or `max` on sizes. Its `//` gives a float, which fp16
+then rounds above 2048. So these become operators of our own, with converters of their own.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil import register_torch_op
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from core_dimorder import Context, Rewrite, Rule
+from coreml_padfix._upstream import OpOverload, aten_target, converter_inputs
+from coreml_padfix.limits import Size
+from coreml_padfix.pads import Pad, why_unholdable
+
+aten = torch.ops.aten
+
+_NAMESPACE = "coreml_padfix"
+_CAUSE = "coremltools would round this part of a pad's amount, or has no converter for it"
+# Each Python function that needs an operator, and the MIL that computes it.
+_IN_MIL: dict[Callable[..., Any], Callable[..., Any]] = {
+    operator.floordiv: lambda x, y: mb.floor_div(x=x, y=y),
+    operator.mod: lambda x, y: mb.sub(x=x, y=mb.mul(x=mb.floor_div(x=x, y=y), y=y)),
+    torch.sym_max: lambda x, y: mb.maximum(x=x, y=y),
+    torch.sym_min: lambda x, y: mb.minimum(x=x, y=y),
+}
+_ROUNDINGS = (math.ceil, math.floor, math.trunc, torch.sym_int)
+_EXACT_ON_STOCK = (operator.add, operator.sub, operator.mul, operator.neg, aten.sym_size.int)
+
+
+@functools.cache
+def _operators() -> dict[Callable[..., Any], OpOverload]:
+    """Define the operators on first use. No program but ours has their names."""
+    return {function: _define(function, in_mil) for function, in_mil in _IN_MIL.items()}
+
+
+def _define(function: Callable[..., Any], in_mil: Callable[..., Any]) -> OpOverload:
+    name = f"{_NAMESPACE}::{function.__name__}"
+    torch.library.define(name, "(SymInt a, SymInt b) -> SymInt")
+    torch.library.impl(name, "default", function)
+    torch.library.register_fake(name, function)
+
+    def convert(context: Any, node: Any) -> None:
+        context.add(in_mil(*converter_inputs(context, node, expected=2)), node.name)
+
+    convert.__name__ = name
+    register_torch_op(convert)
+    result: OpOverload = getattr(getattr(torch.ops, _NAMESPACE), function.__name__).default
+    return result
+
+
+def python_function(node: Node) -> Callable[..., Any] | None:
+    """The function that `node` stands for, if it calls one of our operators."""
+    target = aten_target(node)
+    if not isinstance(target, OpOverload) or target.namespace != _NAMESPACE:
+        return None
+    return next(function for function, ours in _operators().items() if ours is target)
+
+
+def _value(operand: object) -> Any:
+    return operand.meta.get("val") if isinstance(operand, Node) else operand
+
+
+def _is_integer(operand: object) -> bool:
+    return isinstance(_value(operand), int | torch.SymInt)
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(_value(node), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+
+
+def _integer_form(node: Node) -> partial[Any] | None:
+    """`node` in our operators, if it needs them and they can express it."""
+    if node.target in _IN_MIL and all(map(_is_integer, node.args)):
+        return partial(_operators()[node.target], *node.args)
+    if node.target not in _ROUNDINGS:
+        return None
+    (quotient,) = node.all_input_nodes
+    if quotient.target is not operator.truediv or not all(map(_is_integer, quotient.args)):
+        return None
+    dividend, divisor = map(_value, quotient.args)
+    if node.target is math.ceil:
+        return partial(_ceil_div, *quotient.args) if statically_known_true(divisor > 0) else None
+    if node.target is math.floor or statically_known_true(dividend * divisor >= 0):
+        return partial(_operators()[operator.floordiv], *quotient.args)
+    return None
+
+
+def _ceil_div(dividend: Size, divisor: Size) -> Any:
+    return _operators()[operator.floordiv](dividend + (divisor - 1), divisor)
+
+
+def _numbers(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """The nodes of `start`, and what `step` leads to from each number among them."""
+    pending = list(start)
+    seen = set(pending)
+    while pending:
+        yield (node := pending.pop())
+        fresh = [other for other in step(node) if other not in seen] if is_number(node) else []
+        seen.update(fresh)
+        pending += fresh
+
+
+def _operands(node: Node) -> list[Node]:
+    form = _integer_form(node)
+    operands = node.all_input_nodes if form is None else form.args
+    return [operand for operand in operands if isinstance(operand, Node) and is_number(operand)]
+
+
+def why_not_computable(pad: Pad) -> str | None:
+    """Why Core ML cannot work out the amounts of `pad` from the shapes of tensors."""
+    for node in _numbers([amount for amount in pad.amounts if isinstance(amount, Node)], _operands):
+        if node.op == "placeholder":
+            return "its amounts come from an input that is a number, and Core ML takes only tensors"
+        exact = aten_target(node) in _EXACT_ON_STOCK or python_function(node) or _integer_form(node)
+        if not (exact and _is_integer(node)):
+            return "its amounts are not integer arithmetic on the sizes of tensors"
+    return None
+
+
+def _feeds_a_pad(node: Node) -> bool:
+    for user in _numbers([node], lambda number: number.users):
+        if (pad := Pad.of(user)) and not (why_unholdable(pad) or why_not_computable(pad)):
+            return True
+    return False
+
+
+def why_inexact(node: Node) -> str | None:
+    if _integer_form(node) is not None and _feeds_a_pad(node):
+        return _CAUSE
+    return None
+
+
+def _rewrite(node: Node, context: Context) -> Rewrite | None:
+    form = _integer_form(node)
+    return None if form is None else Rewrite(f"rewritten in integers: {_CAUSE}", {node: form})
+
+
+def _check(node: Node, context: Context) -> Rewrite | None:
+    return _rewrite(node, context) if why_inexact(node) else None
+
+
+EXACT_AMOUNTS = Rule("exact-amounts", (*_IN_MIL, *_ROUNDINGS), _check)
+# For the arithmetic that export adds later, where a gather reads the size of a tensor.
+EXACT_SIZES = Rule("exact-sizes", EXACT_AMOUNTS.operators, _rewrite)
