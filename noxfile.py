@@ -56,7 +56,9 @@ def install(
 def share_downloads(session: nox.Session) -> None:
     """Keep uv's cache where it can link from. Across file systems it copies 5 GB per session."""
     cache = session.run_install("uv", "cache", "dir", "--color=never", silent=True, stderr=None)
-    if cache and Path(cache.strip()).stat().st_dev != session.cache_dir.stat().st_dev:
+    if not isinstance(cache, str):  # nox -R installs nothing
+        return
+    if Path(cache.strip()).stat().st_dev != session.cache_dir.stat().st_dev:
         session.env["UV_CACHE_DIR"] = str(session.cache_dir.resolve() / "uv")
 
 
