@@ -100,6 +100,12 @@ def pytest(session: nox.Session, *arguments: str) -> None:
     session.run("pytest", "-ra", *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
+def test_tools(session: nox.Session, *arguments: str) -> None:
+    session.install("--group=test", "--group=rehearsal")
+    session.env["PYTHONDONTWRITEBYTECODE"] = None  # the tests start twine dozens of times
+    pytest(session, "tools/tests", *arguments)
+
+
 # The default sessions. They start in this order, so the long ones come first.
 
 
@@ -125,8 +131,7 @@ def lowerbench(session: nox.Session) -> None:
 @nox.session
 def train(session: nox.Session) -> None:
     """The release train's tests, with a rehearsal against an index on loopback."""
-    session.install("--group=test", "--group=rehearsal")
-    pytest(session, "tools/tests")
+    test_tools(session)
 
 
 @nox.session
@@ -207,8 +212,7 @@ def bench(session: nox.Session) -> None:
 @nox.session(default=False, name="install")
 def install_check(session: nox.Session) -> None:
     """Install each package outside the checkout, from wheels and a git URL, with pip and uv."""
-    session.install("--group=test", "--group=rehearsal")
-    pytest(session, "tools/tests", "-m", "sweep")
+    test_tools(session, "-m", "sweep")
 
 
 def run_train(session: nox.Session, *arguments: str) -> None:

@@ -16,6 +16,7 @@ UV = (sys.executable, "-m", "uv", "pip")
 
 
 def run(*command, expect=0, **options):
+    __tracebackhide__ = True  # pytest would print `options`, which holds the user's variables
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == expect, done.stdout + done.stderr
     return done
