@@ -12,6 +12,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coreml_padfix.limits import Size, pads_axis
 
+aten = torch.ops.aten
+
 # Up to this many copies of an edge are inputs of the concat itself. More are tiled first.
 _MAX_CONCAT_COPIES = 4
 
@@ -37,6 +39,27 @@ def decompose(x: Tensor, amounts: Sequence[Size], mode: str, value: float = 0) -
     for axis, widths in gathered.items():
         result = gather(result, axis, *widths, "replicate" if mode == "constant" else mode)
     return x.clone(memory_format=torch.contiguous_format) if result is x else result
+
+
+def with_portable_kernels(x: Tensor, amounts: Sequence[Size], mode: str, value: float) -> Tensor:
+    """`F.pad` in core ATen operators. The constant kernel of ExecuTorch 1.5 cannot crop."""
+    widths = by_axis(amounts)
+    grown = [torch.sym_max(amount, 0) for amount in amounts]
+    if mode == "circular":
+        return decompose(x, amounts, mode)
+    if mode == "constant":
+        x = torch.constant_pad_nd(x, grown, value)
+    elif mode == "replicate" and len(widths) == 1:
+        # Only the 1-D replication is not a core operator.
+        x = aten.replication_pad2d(x.unsqueeze(-2), [*grown, 0, 0]).squeeze(-2)
+    else:
+        name = "reflection" if mode == "reflect" else "replication"
+        x = getattr(aten, f"{name}_pad{len(widths)}d")(x, grown)
+    for axis, (before, after) in widths.items():
+        if not (statically_known_true(before >= 0) and statically_known_true(after >= 0)):
+            stop = x.shape[axis] + torch.sym_min(after, 0)
+            x = _slice(x, axis, torch.sym_max(-before, 0), stop)
+    return x
 
 
 def _pad_fixed(x: Tensor, widths: dict[int, tuple[int, int]], mode: str, value: float) -> Tensor:
@@ -103,8 +126,8 @@ def _border(
     return [edge.repeat(repeats)]
 
 
-def _slice(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
-    result: Tensor = torch.ops.aten.slice.Tensor(x, axis % x.dim(), start, stop)
+def _slice(x: Tensor, axis: int, start: Size, stop: Size | None) -> Tensor:
+    result: Tensor = aten.slice.Tensor(x, axis % x.dim(), start, stop)
     return result
 
 
@@ -113,6 +136,9 @@ def gather(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor
 
     Slices would do too, but they are empty when an amount is zero, and Core ML has no such tensor.
     """
+    if x.dtype == torch.bool:
+        # Core ML gathers only numbers.
+        return gather(x.float(), axis, before, after, mode).bool()
     size = x.shape[axis]
     index = torch.arange(-before, size + after)
     if mode == "replicate":

@@ -10,7 +10,7 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
 from core_dimorder import Finding
-from coreml_padfix.limits import MAX_RANK
+from coreml_padfix.limits import BYTES, MAX_RANK
 from coreml_padfix.pads import Pad, why_not_native
 from coreml_padfix.rules.group_norm import why_too_deep
 from coreml_padfix.rules.padding import on_cpu, why_refused
@@ -57,18 +57,26 @@ def _can_leave(node: Node) -> bool:
 
 
 def _can_enter(node: Node, program: ExportedProgram) -> bool:
-    """coremltools declares a dynamic size by its range, which only a size of an input has."""
     value = node.meta.get("val")
-    sizes = [str(size) for size in value.shape] if isinstance(value, Tensor) else []
-    return _can_leave(node) and all(
-        size.isdigit() or size in map(str, program.range_constraints) for size in sizes
+    if not isinstance(value, Tensor):
+        return _can_leave(node)
+    # coremltools declares a dynamic size by its range, which only the size of an input has.
+    declared = all(
+        size.isdigit() or size in map(str, program.range_constraints)
+        for size in map(str, value.shape)
     )
+    return declared and _can_leave(node) and value.dtype not in BYTES
 
 
 def partitions(program: ExportedProgram, supported: set[Node]) -> Mapping[int, list[Node]]:
     """The largest delegates that can be made of `supported`, with only legal values between."""
-    nodes = program.graph.nodes
-    excluded = {node for node in nodes if node not in supported and node.op != "output"}
+    # Weights go into the delegate as constants, so the limits on inputs do not apply to them.
+    inputs = set(program.graph_signature.user_inputs)
+    excluded = {
+        node
+        for node in program.graph.nodes
+        if node.name in inputs or (node.op == "call_function" and node not in supported)
+    }
     excluded |= {node for node in program.graph.output_node().all_input_nodes if is_number(node)}
     while True:
         excluded = with_followers(program, excluded)

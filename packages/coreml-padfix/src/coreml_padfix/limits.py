@@ -8,6 +8,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 MAX_RANK = 5
 # Core ML reflects and replicates only this many axes, the last ones.
 NATIVE_AXES = 2
+# coremltools cannot declare an input of these types.
+BYTES = (torch.int8, torch.uint8)
 
 Size = int | torch.SymInt
 

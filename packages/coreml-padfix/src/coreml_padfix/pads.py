@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coreml_padfix._upstream import aten_target, named_arguments
 from coreml_padfix.decompositions import by_axis
-from coreml_padfix.limits import MAX_RANK, NATIVE_AXES, Size, pads_axis
+from coreml_padfix.limits import BYTES, MAX_RANK, NATIVE_AXES, Size, pads_axis
 
 aten = torch.ops.aten
 
@@ -88,6 +88,8 @@ def why_unholdable(pad: Pad) -> str | None:
         return f"Core ML holds tensors only up to rank {MAX_RANK}"
     if x.is_floating_point() and x.dtype not in _FLOATS:
         return f"Core ML has no {x.dtype}"
+    if x.dtype in BYTES and _comes_from_an_input(pad.x):
+        return f"coremltools takes no input of {x.dtype}"
     if any(statically_known_true(tensor.numel() == 0) for tensor in (x, pad.node.meta["val"])):
         return "Core ML has no empty tensors"
     if isinstance(pad.value, Node):
@@ -95,6 +97,17 @@ def why_unholdable(pad: Pad) -> str | None:
     if x.dtype == torch.int64 and not _INT32.min <= pad.value <= _INT32.max:
         return f"Core ML's integers have 32 bits, too few for {pad.value:.0f}"
     return None
+
+
+def _comes_from_an_input(node: Node) -> bool:
+    """Whether `node` got its type from an input, and not from a cast that Core ML can do."""
+    dtype = node.meta["val"].dtype
+    while node.op != "placeholder":
+        same = [n for n in node.all_input_nodes if getattr(n.meta.get("val"), "dtype", 0) == dtype]
+        if not same:
+            return False
+        node = same[0]
+    return True
 
 
 def why_not_native(pad: Pad) -> str | None:

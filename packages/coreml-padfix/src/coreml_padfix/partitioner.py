@@ -15,13 +15,16 @@ from torch.fx import Node
 from core_dimorder import Finding, require_hooks
 from coreml_padfix import gate
 from coreml_padfix._upstream import OpOverload, StockSupport
-from coreml_padfix.pads import Pad
+from coreml_padfix.pads import MODES, Pad
 from coreml_padfix.passes import safe_specs
 from coreml_padfix.prepare import bound_for_cpu, prepare
 from coreml_padfix.rules.padding import on_cpu
 from coreml_padfix.rules.sizes import python_function
 
-_TIED = "it shares a dynamic size with an operator there, and Core ML cannot pass such a size"
+_TIED = (
+    "it shares with the CPU a value that a delegate cannot take or return, "
+    "such as a number, a byte tensor, or a tensor of a computed size"
+)
 
 
 class CoreMLPartitioner(stock.CoreMLPartitioner):  # type: ignore[misc]
@@ -55,9 +58,13 @@ class CoreMLPartitioner(stock.CoreMLPartitioner):  # type: ignore[misc]
         self, ep: ExportedProgram
     ) -> tuple[list[OpOverload], Callable[[Node], bool] | None]:
         operators, node_filter = super().ops_to_not_decompose(ep)
+        if ep.dialect == "EDGE":
+            # ExecuTorch asks again after lowering, and would object to a size read on the CPU.
+            return [], node_filter
         # An operator stays whole at all its calls or at none, and only core ones have kernels.
         on_the_cpu = {node.target for node in bound_for_cpu(ep)}
         kept = [op for op in operators if op not in on_the_cpu or torch.Tag.core in op.tags]
+        kept += [op for op in on_the_cpu if op in MODES and torch.Tag.core in op.tags]
         return kept, node_filter
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
@@ -86,10 +93,13 @@ class CoreMLPartitioner(stock.CoreMLPartitioner):  # type: ignore[misc]
         refusals = [gate.refusal(node, reason) for node, reason in gated.items()]
         self._report(finding for finding in refusals if _place_and_reason(finding) not in known)
         support = StockSupport(self.skip_ops_for_coreml_delegation, self.lower_full_graph, log=True)
+        # Stock also takes `get_attr`, and so parts control flow from its branches.
         return {
             node
             for node in program.graph.nodes
-            if node not in gated and (python_function(node) or support.is_node_supported({}, node))
+            if node.op == "call_function"
+            and node not in gated
+            and (python_function(node) or support.is_node_supported({}, node))
         }
 
     def _report_followers(self, program: ExportedProgram, followers: set[Node]) -> None:
@@ -98,14 +108,18 @@ class CoreMLPartitioner(stock.CoreMLPartitioner):  # type: ignore[misc]
         if stranded := next(filter(python_function, nodes), None):
             reason = f"this part of a pad's amount can run only on Core ML, but {_TIED}"
             raise NotImplementedError(
-                f"{gate.refusal(stranded, reason.replace('there', 'on the CPU'))}. Export with "
+                f"{gate.refusal(stranded, reason)}. Export with "
                 "static shapes, or replace the operators that Core ML does not support."
             )
         pads = [pad for node in nodes if (pad := Pad.of(node))]
         self._report(gate.refusal(pad.node, on_cpu(pad, _TIED)) for pad in pads)
-        if nodes:
-            reason = f"runs on the CPU, with {len(nodes) - 1} more like it: {_TIED}"
-            self._report([Finding.at(nodes[0], rule="gate", kind="notice", reason=reason)])
+        others = [
+            node
+            for node in nodes
+            if isinstance(node.meta.get("val"), torch.Tensor) and not Pad.of(node)
+        ]
+        reason = f"runs on the CPU: {_TIED}"
+        self._report(Finding.at(node, rule="gate", kind="notice", reason=reason) for node in others)
 
     def _begin(self) -> None:
         if (lowering := _current_lowering()) is not self._lowering:

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Collection, Iterator
+from functools import partial
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from core_dimorder import Finding, Rule, apply_rules
+from core_dimorder import Context, Finding, Rewrite, Rule, apply_rules
 from coreml_padfix import gate
+from coreml_padfix.decompositions import with_portable_kernels
 from coreml_padfix.pads import Pad
 from coreml_padfix.rules import RULES
 from coreml_padfix.rules.padding import on_cpu, why_refused
@@ -16,11 +18,7 @@ from coreml_padfix.rules.sizes import EXACT_SIZES, python_function
 
 aten = torch.ops.aten
 
-_KERNELS = {
-    "reflect": (aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d),
-    "replicate": (aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d),
-    "circular": (aten._pad_circular,) * 3,
-}
+_BOUND_FOR_CPU = "coreml_padfix_bound_for_cpu"
 
 
 def prepare(
@@ -39,9 +37,7 @@ def prepare(
     if findings and any(map(_reads_a_divided_size, program.graph.nodes)):
         # Every retrace turns such a read into arithmetic on the inputs' sizes. Have that now.
         program, _ = apply_rules(program.run_decompositions({}), [EXACT_SIZES])
-    for node in bound_for_cpu(program):
-        _give_a_kernel(node)
-    return program, findings + in_control_flow
+    return _with_cpu_kernels(program), findings + in_control_flow
 
 
 def bound_for_cpu(program: ExportedProgram) -> set[Node]:
@@ -70,17 +66,20 @@ def _reads_a_divided_size(node: Node) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_polynomial()
 
 
-def _give_a_kernel(node: Node) -> None:
-    """Call an operator that the CPU can run. `aten.pad` can then stay whole for the legal pads."""
+def _with_cpu_kernels(program: ExportedProgram) -> ExportedProgram:
+    """Neither `aten.pad` nor our own operators have kernels, so only the delegate may keep them."""
+    nodes = [node for node in bound_for_cpu(program) if Pad.of(node) or python_function(node)]
+    for node in nodes:
+        node.meta[_BOUND_FOR_CPU] = True
+    rule = Rule("cpu-form", {node.target for node in nodes}, _cpu_form)
+    return apply_rules(program, [rule])[0] if nodes else program
+
+
+def _cpu_form(node: Node, context: Context) -> Rewrite | None:
+    if not node.meta.get(_BOUND_FOR_CPU):
+        return None
     if function := python_function(node):
-        node.target = function
-    elif node.target is aten.pad.default and (pad := Pad.of(node)):
-        node.args, node.kwargs = (pad.x, pad.amounts), {}
-        if pad.mode == "constant":
-            node.target, node.args = aten.constant_pad_nd.default, (*node.args, pad.value)
-        else:
-            node.target = _KERNELS[pad.mode][len(pad.amounts) // 2 - 1].default
-    else:
-        return
-    assert node.graph.owning_module is not None
-    node.graph.owning_module.recompile()
+        replacement = partial(function, *node.args)
+    elif pad := Pad.of(node):
+        replacement = partial(with_portable_kernels, pad.x, pad.amounts, pad.mode, pad.value)
+    return Rewrite("rewritten in operators that have CPU kernels", {node: replacement})

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 
@@ -48,17 +48,22 @@ def _conform(result: Any, like: Any, forbidden: Sequence[Tensor]) -> object:
         return [_conform(*pair, forbidden) for pair in zip(result, like, strict=True)]
     if not isinstance(like, Tensor):
         return result
-    if result.dtype != like.dtype or not _same_sizes(result, like):
+    # The sizes of `like` are not part of the trace, so the tracer must not see them compared.
+    with disable_proxy_modes_tracing():
+        same_sizes = _same_sizes(result, like)
+        same_strides = same_sizes and _same_strides(result, like)
+        order = sorted(range(like.dim()), key=lambda axis: -like.stride(axis))
+        contiguous = like.is_contiguous()
+    if result.dtype != like.dtype or not same_sizes:
         raise ValueError(
             f"it gives {result.dtype} {tuple(result.shape)} "
             f"in place of {like.dtype} {tuple(like.shape)}"
         )
     aliased = any(result.untyped_storage() is other.untyped_storage() for other in forbidden)
-    if _same_strides(result, like) and not aliased:
+    if same_strides and not aliased:
         return result
-    if like.is_contiguous():
+    if contiguous:
         return result.clone(memory_format=torch.contiguous_format)
-    order = sorted(range(like.dim()), key=lambda axis: -like.stride(axis))
     packed = result.permute(order).clone(memory_format=torch.contiguous_format)
     return packed.permute([order.index(axis) for axis in range(like.dim())])
 

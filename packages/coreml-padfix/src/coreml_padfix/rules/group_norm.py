@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -16,7 +17,9 @@ from core_dimorder import Context, Rewrite, Rule
 from coreml_padfix._upstream import OpOverload, aten_target, named_arguments
 from coreml_padfix.limits import MAX_RANK
 
-_OPERATORS = (torch.ops.aten.group_norm.default, torch.ops.aten.native_group_norm.default)
+aten = torch.ops.aten
+
+_OPERATORS = (aten.group_norm.default, aten.native_group_norm.default)
 
 
 def why_too_deep(node: Node) -> str | None:
@@ -33,11 +36,25 @@ def _flattened(norm: OpOverload, x: Tensor, *arguments: Any) -> Any:
     return [normalized.reshape(x.shape), *statistics]
 
 
+def _by_instance(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, *_: Any
+) -> Tensor:
+    """For a dynamic batch, which coremltools' GroupNorm does not take at any rank."""
+    grouped = x.reshape(x.shape[0], groups, -1, x.shape[-1])
+    result = F.instance_norm(grouped, eps=eps).reshape(x.shape)
+    result = result if weight is None else result * weight.reshape(-1, 1, 1, 1)
+    return result if bias is None else result + bias.reshape(-1, 1, 1, 1)
+
+
 def _check(node: Node, context: Context) -> Rewrite | None:
     if (cause := why_too_deep(node)) is None:
         return None
-    replacement = partial(_flattened, aten_target(node), *named_arguments(node).values())
-    return Rewrite(f"rewritten with the last two axes as one: {cause}", {node: replacement})
+    x, *arguments = named_arguments(node).values()
+    if node.target is aten.group_norm.default and not isinstance(x.meta["val"].shape[0], int):
+        replacement = partial(_by_instance, x, *arguments)
+    else:
+        replacement = partial(_flattened, aten_target(node), x, *arguments)
+    return Rewrite(f"rewritten at rank 4: {cause}", {node: replacement})
 
 
 FLATTEN_GROUP_NORM = Rule("flatten-group-norm", _OPERATORS, _check)

@@ -43,21 +43,24 @@ def _is_shorthand(argument: object) -> bool:
 
 
 def why_abbreviated(node: Node) -> str | None:
-    if _POOLS.get(aten_target(node), 1) > 1 and any(
-        map(_is_shorthand, named_arguments(node).values())
-    ):
+    if (axes := _POOLS.get(aten_target(node))) is None:
+        return None
+    if axes > 1 and any(map(_is_shorthand, named_arguments(node).values())):
         return "coremltools needs a pooling's padding and window for each axis"
+    if "max_pool" in str(aten_target(node)) and len(node.args) < 3:
+        return "coremltools needs a max pooling's stride"
     return None
 
 
 def _expand(node: Node, context: Context) -> Rewrite | None:
     if (cause := why_abbreviated(node)) is None:
         return None
-    arguments = [
-        list(argument) * _POOLS[node.target] if _is_shorthand(argument) else argument
-        for argument in named_arguments(node).values()
-    ]
-    replacement = partial(node.target, *arguments)
+    arguments = {
+        name: list(argument) * _POOLS[node.target] if _is_shorthand(argument) else argument
+        for name, argument in named_arguments(node).items()
+    }
+    arguments["stride"] = arguments["stride"] or arguments["kernel_size"]
+    replacement = partial(node.target, *arguments.values())  # type: ignore[misc]
     return Rewrite(f"rewritten with one number for each axis: {cause}", {node: replacement})
 
 
