@@ -216,3 +216,38 @@ def test_a_model_that_is_not_an_aten_graph_is_refused():
     edge = to_edge(export(Negates(), (torch.ones(3),))).exported_program()
     with pytest.raises(ValueError, match="before to_edge"):
         apply_rules(edge, [NEGATE])
+
+
+def test_one_user_of_a_shared_constant_can_be_given_another(capture):
+    def negate_addend(node, context):
+        addend = context.constant(node.args[1])
+        if addend.min() < 0:
+            return None
+        return Rewrite("", {}, constants={(node, node.args[1]): -addend})
+
+    model = Calls(lambda m, x: (x * m.step).add_(m.step), step=nn.Buffer(torch.full((3,), 2.0)))
+    original = capture(model, torch.ones(3))
+    result, _ = apply_rules(original, [rule_for(aten.add_.Tensor, negate_addend)])
+    assert torch.equal(call(result, torch.ones(3)), torch.zeros(3))
+    assert [node.name for node in calls_of(result, aten.add_.Tensor)] == ["add_"]
+
+
+def test_new_nodes_can_take_their_provenance_from_another_node(capture):
+    def fuse(node, context):
+        (user,) = node.users
+        return Rewrite("", {user: partial(torch.abs, node.args[0])}, origin=node)
+
+    original = capture(Calls(lambda m, x: m.inner(x).abs(), inner=Negates()), torch.randn(3))
+    result, _ = apply_rules(original, [rule_for(aten.neg.default, fuse)])
+    (old,), (new,) = calls_of(original, aten.neg.default), calls_of(result, aten.abs.default)
+    assert new.meta["nn_module_stack"] == old.meta["nn_module_stack"]
+
+
+def test_a_branch_never_comes_to_return_a_view_of_its_input():
+    def forward(m, x):
+        return torch.cond(
+            x.sum() > 0, lambda t: t.view(2, 2).clone(), lambda t: -t.view(2, 2), (x,)
+        )
+
+    result, _ = apply_rules(export(Calls(forward), (torch.ones(4),)), [DROP_CLONE])
+    assert torch.equal(call(result.run_decompositions({}), torch.ones(4)), torch.ones(2, 2))

@@ -31,6 +31,11 @@ def is_written(node: Node) -> bool:
     return False
 
 
+def views_an_input(node: Node) -> bool:
+    """Whether `node` is an input of its graph, or a view of one."""
+    return node.op == "placeholder" or any(map(views_an_input, _viewed_by(node)))
+
+
 def written_by(node: Node) -> list[Node]:
     """The operands that `node` writes in place."""
     if node.target in _UNDECLARED_READS:

@@ -1,7 +1,7 @@
 """What a rule is, and the answers that it can give."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -25,10 +25,16 @@ class Rewrite:
       traces. Among its arguments, nodes stand for their values and tensors become constants.
 
     A replacement has the shape and dtype of its node, and reads only that node or earlier ones.
+    New nodes take their module path and source line from the node they replace, or from `origin`.
+
+    `constants` maps a (user, operand) pair to the tensor that this user alone reads from now on.
+    The user itself stays, with its name and metadata, so it may be an in-place operator.
     """
 
     reason: str
     replacements: Mapping[Node, Replacement]
+    constants: Mapping[tuple[Node, Node], Tensor] = field(default_factory=dict)
+    origin: Node | None = None
 
 
 @dataclass(frozen=True)

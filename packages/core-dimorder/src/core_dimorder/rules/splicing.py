@@ -21,24 +21,28 @@ _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", 
 def adds_constants(rewrite: Rewrite) -> bool:
     calls = map(_as_call, rewrite.replacements.values())
     leaves = pytree.tree_leaves([(call.args, call.keywords) for call in calls])
-    return any(isinstance(leaf, Tensor) for leaf in leaves)
+    return bool(rewrite.constants) or any(isinstance(leaf, Tensor) for leaf in leaves)
 
 
 def splice(draft: Draft, rewrite: Rewrite) -> list[Node]:
     """Apply `rewrite`, and return the nodes that it added."""
     added: list[Node] = []
     successors: dict[Node, Any] = {}
+    stored = {tensor: draft.store(tensor) for tensor in dict.fromkeys(rewrite.constants.values())}
+    for (user, operand), tensor in rewrite.constants.items():
+        user.replace_input_with(operand, stored[tensor])
     for node, replacement in rewrite.replacements.items():
         users = list(node.users)
         traced, operands = _trace(draft, node, _as_call(replacement), successors)
-        successors[node] = result = _inline(draft, node, traced, operands, added)
+        origin = rewrite.origin or node
+        successors[node] = result = _inline(draft, node, origin, traced, operands, added)
         for user in users:
             if isinstance(result, Node):
                 user.replace_input_with(node, result)
             else:
                 user.replace_all_uses_with(result[user.args[1]])
                 user.graph.erase_node(user)
-    _erase_unused(draft, rewrite.replacements)
+    _erase_unused(draft, [*rewrite.replacements, *(operand for _, operand in rewrite.constants)])
     return added
 
 
@@ -77,13 +81,18 @@ def _trace(
 def _may_alias(draft: Draft, node: Node, operands: list[Node]) -> bool:
     """Whether a view of an operand can stand for `node`, which had memory of its own."""
     # Control flow does not allow a subgraph to return a view of its input.
-    if node.graph is not draft.root.graph and any(op.op == "placeholder" for op in operands):
+    if node.graph is not draft.root.graph and any(map(aliasing.views_an_input, operands)):
         return False
     return not any(map(aliasing.is_written, (node, *operands)))
 
 
 def _inline(
-    draft: Draft, node: Node, traced: GraphModule, operands: list[Node], added: list[Node]
+    draft: Draft,
+    node: Node,
+    origin: Node,
+    traced: GraphModule,
+    operands: list[Node],
+    added: list[Node],
 ) -> Any:
     graph = node.graph
     position = node.next if node in operands else node
@@ -94,7 +103,7 @@ def _inline(
         elif step.op == "call_function":
             with graph.inserting_before(position):
                 values[step] = new = graph.node_copy(step, values.__getitem__)
-            new.meta = {key: copy.copy(node.meta[key]) for key in _PROVENANCE if key in node.meta}
+            new.meta = {k: copy.copy(origin.meta[k]) for k in _PROVENANCE if k in origin.meta}
             new.meta["val"] = step.meta.get("val")
             added.append(new)
     return pytree.tree_map_only(Node, values.__getitem__, traced.graph.output_node().args[0])
