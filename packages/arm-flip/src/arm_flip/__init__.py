@@ -1,11 +1,17 @@
 """A flip stays on the Arm NPU, Ethos-U55 included, and costs as little as it can."""
 
+from arm_flip.lowering.decompose import DecomposeFlipPass
+from arm_flip.lowering.visitor import FlipVisitor
 from arm_flip.partitioners import EthosUPartitioner, TOSAPartitioner, VgfPartitioner
 from arm_flip.quantizers import EthosUQuantizer, TOSAQuantizer, VgfQuantizer
+from arm_flip.rules import RULES
 
 __all__ = [
+    "RULES",
+    "DecomposeFlipPass",
     "EthosUPartitioner",
     "EthosUQuantizer",
+    "FlipVisitor",
     "TOSAPartitioner",
     "TOSAQuantizer",
     "VgfPartitioner",

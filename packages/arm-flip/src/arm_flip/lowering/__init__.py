@@ -1,0 +1,1 @@
+"""What happens to a flip inside a delegate: choose a layout, decompose, emit REVERSE."""

@@ -1,0 +1,38 @@
+"""flip(x, [a, b])  ->  flip(flip(x, [a]), [b]), since TOSA's REVERSE takes one axis."""
+
+from typing import Any
+
+from executorch.exir.pass_base import ExportPass
+
+from arm_flip._upstream import exir_ops
+from arm_flip.nodes import aten
+from arm_flip.rules.movement import DEQUANTIZE, QUANTIZE
+
+_EDGE = exir_ops.edge.quantized_decomposed
+_QUANTIZE_FOR = {
+    DEQUANTIZE: QUANTIZE,
+    _EDGE.dequantize_per_tensor.default: _EDGE.quantize_per_tensor.default,
+}
+
+
+class DecomposeFlipPass(ExportPass):  # type: ignore[misc]
+    """Turn a flip of several axes into one-axis flips, and drop a flip of none.
+
+    It takes an ATen or an Edge graph. The new flips share the quantization parameters of the old
+    one: through their metadata, and through a quantize and dequantize between each two where the
+    graph still spells those out.
+    """
+
+    def call_operator(self, op: Any, args: Any, kwargs: Any, meta: Any) -> Any:
+        call = super().call_operator
+        if op not in (aten.flip.default, exir_ops.edge.aten.flip.default):
+            return call(op, args, kwargs, meta)
+        value, dims = (*args, *kwargs.values())
+        source = value.node
+        for index, dim in enumerate(dims):
+            if index and source.target in _QUANTIZE_FOR:
+                qparams = source.args[1:]
+                value = call(_QUANTIZE_FOR[source.target], (value, *qparams), {}, meta)
+                value = call(source.target, (value, *qparams), source.kwargs, meta)
+            value = call(op, (value, [dim]), {}, meta)
+        return value
