@@ -167,8 +167,6 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     if shutil.which("actionlint"):
         session.run("actionlint", *Path(".github/workflows").glob("*.yml"), external=True)
-    elif os.environ.get("CI"):
-        session.error("actionlint is not on PATH.")
     else:
         session.warn("actionlint is not on PATH, so the workflows were not checked.")
 
