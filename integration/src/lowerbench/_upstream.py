@@ -1,0 +1,74 @@
+"""Every use of a private name of ExecuTorch or torch, so that a release breaks one file.
+
+A backend's names are imported when they are used, since its toolchain may not be installed.
+"""
+
+from typing import Any
+
+import torch.utils._pytree as pytree
+from executorch.exir import EdgeCompileConfig, schema
+from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+from torch.fx import Node
+
+from core_dimorder import require_hooks
+
+__all__ = [
+    "ARM_DUMP_KEY",
+    "coreml_rejection",
+    "pytree",
+    "schema_name",
+    "serialize",
+    "set_runtime_threads",
+    "unchecked_edge_config",
+    "with_rejections",
+]
+
+# The compile spec that tells Arm's backends where to keep their intermediate files.
+ARM_DUMP_KEY = "debug_artifact_path"
+
+set_runtime_threads = _unsafe_reset_threadpool
+
+
+def serialize(program: schema.Program) -> bytes:
+    return bytes(serialize_pte_binary(PTEFile(program)))
+
+
+def unchecked_edge_config() -> EdgeCompileConfig:
+    return EdgeCompileConfig(_check_ir_validity=False)
+
+
+def schema_name(node: Node) -> str:
+    """`aten::add` for every overload of it, in the ATen and edge dialects; else the plain name."""
+    if (signature := getattr(node.target, "_schema", None)) is not None:
+        return str(signature.name)
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def with_rejections(partitioner: type[Any]) -> type[Any]:
+    """A subclass of an Arm partitioner that keeps its reasons, by node, in `rejections`."""
+    require_hooks(partitioner, "_tag_module")
+
+    class Reporting(partitioner):  # type: ignore[misc]
+        def _tag_module(self, module: Any, program: Any, reporter: Any, *rest: Any) -> Any:
+            self.rejections = reporter._rejected_nodes
+            return super()._tag_module(module, program, reporter, *rest)
+
+    return Reporting
+
+
+def coreml_rejection(node: Node) -> str:
+    """What Core ML's support check says about `node`. It logs each text once, without the node."""
+    from executorch.backends.apple.coreml.partition.coreml_partitioner import (
+        _OperatorsSupportedForCoreMLBackend as Support,
+    )
+
+    require_hooks(Support, "log_once")
+    said = []
+
+    class Listening(Support):  # type: ignore[misc]
+        def log_once(self, msg: str) -> None:
+            said.append(msg)
+
+    Listening().is_node_supported({}, node)
+    return said[0] if said else ""

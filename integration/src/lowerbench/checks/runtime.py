@@ -1,0 +1,85 @@
+"""Call a program on the ExecuTorch runtime, the way that a C++ caller would."""
+
+import multiprocessing
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata
+from typing import Any, TypeVar
+
+import executorch.kernels.quantized  # noqa: F401  (registers the kernels)
+from executorch.exir import schema
+from executorch.runtime import Runtime
+from packaging.version import Version
+from torch import Tensor
+
+from lowerbench._upstream import set_runtime_threads
+from lowerbench.checks.layouts import from_memory, is_laid_out, memory_of, usual_order
+
+T = TypeVar("T")
+
+# From 1.6, the binding converts an input to the declared dim order. Before, it copies the bytes.
+_BINDING_CONVERTS = Version(metadata.version("executorch")).release >= (1, 6)
+
+
+class Method:
+    """The loaded `forward` method of a `.pte`."""
+
+    def __init__(self, pte: bytes, threads: int) -> None:
+        set_runtime_threads(threads)
+        self._program = Runtime.get().load_program(pte)
+        self._method = self._program.load_method("forward")
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        return list(self._method.execute(arguments))
+
+
+def bind(plan: schema.ExecutionPlan, inputs: Sequence[Any]) -> list[Any]:
+    """Arguments that put the caller's own bytes in each input, whatever the program declares.
+
+    C++ converts nothing. Only a tensor with unusual strides, which no caller can hand over as it
+    is, is first laid out as declared.
+    """
+    arguments = []
+    for index, given in zip(plan.inputs, inputs, strict=True):
+        if isinstance(given, Tensor):
+            declared = plan.values[index].val.dim_order
+            memory = memory_of(given, usual_order(given) or declared)
+            given = as_argument(memory, given.shape, declared)
+        arguments.append(given)
+    return arguments
+
+
+def as_argument(memory: Tensor, sizes: Sequence[int], order: Sequence[int]) -> Tensor:
+    """What to give the binding, so that the runtime's tensor holds exactly `memory`."""
+    return from_memory(memory, sizes, order) if _BINDING_CONVERTS else memory.reshape(tuple(sizes))
+
+
+def layout_notes(what: str, declared: Sequence[Any], eager: Sequence[Any]) -> list[str]:
+    """A warning for each input or output that the program lays out differently from the model."""
+    return [
+        f"The .pte declares dim order {tuple(value.dim_order)} for {what} {position}, which the "
+        "model lays out differently. A C++ caller must follow the .pte."
+        for position, (value, tensor) in enumerate(zip(declared, eager, strict=False))
+        if isinstance(value, schema.Tensor)
+        and isinstance(tensor, Tensor)
+        and tensor.dim() == len(value.dim_order)
+        and not is_laid_out(tensor, value.dim_order)
+    ]
+
+
+def away_from_forks(function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function`; on macOS in a new interpreter, since its frameworks fail after a fork."""
+    if sys.platform != "darwin":
+        return function(*arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def try_loading(pte: bytes, threads: int) -> None:
+    Method(pte, threads)
+
+
+def execute(pte: bytes, threads: int, calls: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    method = Method(pte, threads)
+    return [method(arguments) for arguments in calls]

@@ -1,0 +1,134 @@
+"""Published architectures that torchvision and timm do not have, for the zoo."""
+
+import itertools
+from collections import OrderedDict
+from typing import Any, Literal
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.models.video import resnet as video
+from torchvision.ops import FeaturePyramidNetwork
+
+Padding = Literal["zeros", "reflect", "replicate", "circular"]
+
+
+def _block(inputs: int, outputs: int, stride: int = 1, padding: Padding = "zeros") -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False, padding_mode=padding),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(),
+    )
+
+
+class UNet(nn.Module):
+    """Segmentation: an encoder and a decoder of three levels, joined by skip connections."""
+
+    def __init__(self, padding: Padding = "zeros", classes: int = 4) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(
+            _block(inputs, outputs, padding=padding)
+            for inputs, outputs in itertools.pairwise((3, 16, 32, 64))
+        )
+        self.up = nn.ModuleList(_block(3 * width, width, padding=padding) for width in (32, 16))
+        self.head = nn.Conv2d(16, classes, 1)
+
+    def forward(self, x: Tensor) -> Any:
+        skips = []
+        for level, block in enumerate(self.down):
+            x = block(F.max_pool2d(x, 2) if level else x)
+            skips.append(x)
+        for block, skip in zip(self.up, reversed(skips[:-1]), strict=True):
+            x = block(torch.cat([F.interpolate(x, scale_factor=2), skip], 1))
+        return self.head(x)
+
+
+class Pyramid(nn.Module):
+    """A detection backbone: ResNet-10 under a feature pyramid, with a dict of outputs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.body = timm.create_model(
+            "resnet10t", features_only=True, out_indices=(2, 3, 4), channels=(16, 32, 64, 128)
+        )
+        self.fpn = FeaturePyramidNetwork([32, 64, 128], 32)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.fpn(OrderedDict(zip(("p3", "p4", "p5"), self.body(x), strict=True)))
+
+
+class StyleTransfer(nn.Module):
+    """Feed-forward style transfer with one residual block: reflect padding and instance norms."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(self._stage(3, 16, 5), self._stage(16, 32, 3, stride=2))
+        self.residual = self._stage(32, 32, 3)
+        self.decoder = nn.Sequential(
+            nn.Upsample(scale_factor=2), nn.Conv2d(32, 3, 5, padding=2, padding_mode="reflect")
+        )
+
+    @staticmethod
+    def _stage(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
+        return nn.Sequential(
+            nn.ReflectionPad2d(kernel // 2),
+            nn.Conv2d(inputs, outputs, kernel, stride),
+            nn.InstanceNorm2d(outputs, affine=True),
+            nn.ReLU(),
+        )
+
+    def forward(self, x: Tensor) -> Any:
+        x = self.encoder(x)
+        return self.decoder(x + self.residual(x))
+
+
+class FlipAveraging(nn.Module):
+    """Takes BGR frames, and averages the network's maps for a frame and for its mirror image."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, bgr: Tensor) -> Any:
+        rgb = bgr.flip(1)
+        mirrored = self.network(rgb.flip(3)).flip(3)
+        return (self.network(rgb) + mirrored) / 2
+
+
+def heatmaps(joints: int = 17) -> nn.Module:
+    """Pose estimation: a strided encoder, and a head with a map for each joint."""
+    return nn.Sequential(
+        _block(3, 16, 2), _block(16, 32, 2), _block(32, 32), nn.Conv2d(32, joints, 1)
+    )
+
+
+def espcn(scale: int = 2) -> nn.Module:
+    """Super-resolution by sub-pixel convolution."""
+    return nn.Sequential(
+        nn.Conv2d(3, 64, 5, padding=2),
+        nn.Tanh(),
+        nn.Conv2d(64, 32, 3, padding=1),
+        nn.Tanh(),
+        nn.Conv2d(32, 3 * scale**2, 3, padding=1),
+        nn.PixelShuffle(scale),
+    )
+
+
+def tiny_yolo(anchors: int = 5, classes: int = 20) -> nn.Module:
+    """The Tiny YOLOv2 detector, at a quarter of its width and with four poolings."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise((3, 8, 16, 32, 64, 128)):
+        layers += [*_block(inputs, outputs)[:2], nn.LeakyReLU(0.1), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers[:-1], nn.Conv2d(128, anchors * (5 + classes), 1))
+
+
+def r3d(padding: Padding) -> nn.Module:
+    """torchvision's 3-D video ResNet, with one block in each stage."""
+    network: nn.Module = video.VideoResNet(
+        video.BasicBlock, [video.Conv3DSimple] * 4, [1, 1, 1, 1], video.BasicStem
+    )
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv3d) and any(layer.padding):
+            layer.padding_mode = padding
+    return network

@@ -1,0 +1,61 @@
+"""The integration suite: whole vision models, with seeded weights so that it needs no download.
+
+Lowering time goes with the number of nodes, so the architectures are shallow ones, or cut in depth.
+"""
+
+import fnmatch
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import timm
+import torch
+import torchvision
+from torch import nn
+
+from lowerbench.checks.layouts import convert_weights, to_channels_last
+from lowerbench.errors import unknown
+from lowerbench.models import networks
+from lowerbench.models.model import IMAGENET, Call, Model
+
+
+@dataclass(frozen=True)
+class _Entry:
+    build: Callable[[], nn.Module]
+    shape: tuple[int, ...] = (1, 3, 64, 64)
+    channels_last: bool = False
+
+
+_timm = partial(partial, timm.create_model, num_classes=100)
+_SMALL = (1, 3, 32, 48)
+
+MODELS = {
+    "resnet10": _Entry(_timm("resnet10t", channels=(16, 32, 64, 128)), channels_last=True),
+    "squeezenet": _Entry(partial(torchvision.models.squeezenet1_1, num_classes=100)),
+    "convnext": _Entry(_timm("convnext_atto", depths=(1, 1, 1, 1)), channels_last=True),
+    "vit": _Entry(_timm("vit_tiny_patch16_224", depth=1, img_size=64), channels_last=True),
+    "unet": _Entry(networks.UNet, _SMALL, channels_last=True),
+    "unet_panorama": _Entry(partial(networks.UNet, "circular"), _SMALL),
+    "resnet_fpn": _Entry(networks.Pyramid),
+    "tiny_yolo": _Entry(networks.tiny_yolo, channels_last=True),
+    "espcn": _Entry(networks.espcn, _SMALL, channels_last=True),
+    "style_transfer": _Entry(networks.StyleTransfer, _SMALL),
+    "pose_flip": _Entry(lambda: networks.FlipAveraging(networks.heatmaps()), (1, 3, 64, 48)),
+    "video_r3d": _Entry(partial(networks.r3d, "replicate"), (1, 3, 8, 32, 32)),
+}
+
+
+def select(pattern: str) -> list[str]:
+    names = fnmatch.filter(MODELS, pattern.lower() or "*")
+    if not names:
+        raise unknown("zoo model", pattern, MODELS, f"Choose from {', '.join(MODELS)}.")
+    return names
+
+
+def load(name: str) -> Model:
+    entry = MODELS[name]
+    module, example = entry.build(), Call((torch.zeros(entry.shape),), {})
+    if entry.channels_last:
+        convert_weights(module)
+        example = example.map(to_channels_last)
+    return Model(module, example, normalization=IMAGENET, seeded=True)

@@ -1,0 +1,200 @@
+"""The format of `report.json`, from which `report.schema.json` is generated.
+
+Every later release must open today's reports. So within a schema version, a field is only ever
+added, with a default; none is removed, renamed or given another meaning.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+SCHEMA_VERSION = 1
+
+Variant = Literal["stock", "fixed"]
+Status = Literal["ok", "lower_failed", "load_failed", "run_failed", "mismatch", "unverified"]
+Count = Annotated[int, Meta(ge=0)]
+
+VARIANTS: tuple[Variant, ...] = ("stock", "fixed")
+
+
+class Failure(Struct, frozen=True, kw_only=True):
+    """Why the status is not ok.
+
+    `stage` is one of model, export, quantize, lower, write, inspect, load, run and compare. More
+    may come. `cause` is one line.
+    """
+
+    stage: str
+    cause: str
+
+
+class Difference(Struct, frozen=True, kw_only=True):
+    """How far the outputs are from a reference, at worst over all outputs.
+
+    `max_error` is null if it is not finite. `sqnr_db` is null too if there is no error, or no
+    signal. `top1_agreement` is a share from 0 to 1, and null unless the output is class scores.
+    """
+
+    max_error: float | None = None
+    sqnr_db: float | None = None
+    top1_agreement: float | None = None
+
+
+class Accuracy(Struct, frozen=True, kw_only=True):
+    """The comparison on `samples` inputs with eager and, if there is one, the quantized module."""
+
+    checked_on: str
+    samples: Count
+    eager: Difference
+    quantized: Difference | None = None
+
+
+class Fallback(Struct, frozen=True, kw_only=True):
+    """Operators that stay on the CPU for one reason, from one source line.
+
+    `boundary_bytes` is what they take from delegates and give to delegates, in one inference.
+    """
+
+    operator: str
+    reason: str
+    count: Count = 1
+    modules: tuple[str, ...] = ()
+    file: str = ""
+    line: int | None = None
+    boundary_bytes: Count = 0
+    macs: Count = 0
+
+
+class Stretch(Struct, frozen=True, kw_only=True):
+    """One delegate call, or the CPU operators between two. `fallbacks` index the fallback list."""
+
+    delegated: bool
+    operators: Count
+    macs: Count = 0
+    fallbacks: tuple[Count, ...] = ()
+
+
+class Delegation(Struct, frozen=True, kw_only=True):
+    """Where the operators run. Stretches are in execution order, fallbacks most costly first.
+
+    The counts leave out getitem, quantize, dequantize and arithmetic on sizes. MACs are those of
+    convolutions, matrix products and attention.
+    """
+
+    delegates: Count
+    operators: Count
+    delegated_operators: Count
+    macs: Count = 0
+    delegated_macs: Count = 0
+    stretches: tuple[Stretch, ...] = ()
+    fallbacks: tuple[Fallback, ...] = ()
+
+    @property
+    def cpu_operators(self) -> int:
+        return self.operators - self.delegated_operators
+
+    @property
+    def operator_share(self) -> float:
+        return self.delegated_operators / self.operators if self.operators else 1.0
+
+    @property
+    def mac_share(self) -> float | None:
+        return self.delegated_macs / self.macs if self.macs else None
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    """What one of lowerkit's rules did.
+
+    `kind` is one of rewritten, refused, copy, notice and violation. More may come.
+    """
+
+    rule: str
+    kind: str
+    operator: str
+    reason: str
+    module: str = ""
+    file: str = ""
+    line: int | None = None
+    nbytes: int | None = None
+
+
+class Latency(Struct, frozen=True, kw_only=True):
+    """The time of one inference.
+
+    `kind` is measured (on this machine), emulated (measured on a software driver), or estimated
+    (by Vela, in `cycles`, without the CPU's share). More may come. For the first two, `ms` is the
+    median of `runs` runs on `threads` threads, and `spread_ms` their interquartile range.
+    """
+
+    kind: str
+    ms: float
+    spread_ms: float | None = None
+    runs: Count | None = None
+    threads: Count | None = None
+    cycles: Count | None = None
+
+
+class Cost(Struct, frozen=True, kw_only=True):
+    """Sizes. Each is null where the target does not have it.
+
+    `planned_bytes` is ExecuTorch's memory plan. SRAM, DRAM (both the largest delegate's) and flash
+    (the sum) are Vela's estimates. The MIL figures count Core ML's operators and their results.
+    """
+
+    pte_bytes: Count | None = None
+    planned_bytes: Count | None = None
+    sram_bytes: Count | None = None
+    dram_bytes: Count | None = None
+    flash_bytes: Count | None = None
+    mil_operators: Count | None = None
+    mil_bytes_written: Count | None = None
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    """One model, lowered for one target, by stock ExecuTorch or with lowerkit's fixes.
+
+    ok means that the outputs were compared and matched. `pte` and `log` are relative to the
+    report's folder. `channels_last` is true if lowerbench converted the model. A part is null if
+    the work stopped before it.
+    """
+
+    model: str
+    target: str
+    variant: Variant
+    status: Status
+    pte: str | None
+    log: str | None = None
+    channels_last: bool = False
+    failure: Failure | None = None
+    accuracy: Accuracy | None = None
+    delegation: Delegation | None = None
+    latency: Latency | None = None
+    cost: Cost = Cost()
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class Machine(Struct, frozen=True, kw_only=True):
+    """The computer that ran the models."""
+
+    system: str = ""
+    processor: str = ""
+    cores: Count | None = None
+    memory_bytes: Count | None = None
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """One run of lowerbench. Readers must ignore fields that they do not know.
+
+    `complete` is false if the run was stopped, or skipped a model. `started` is in ISO 8601.
+    `versions` maps Python and each relevant package to its version.
+    """
+
+    schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)]
+    generator: str = "lowerbench"
+    complete: bool = True
+    started: str = ""
+    arguments: tuple[str, ...] = ()
+    versions: dict[str, str] = {}
+    machine: Machine = Machine()
+    results: tuple[Result, ...]

@@ -1,0 +1,106 @@
+"""The report in a terminal, within 100 columns."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from lowerbench.report import wording
+from lowerbench.report.cells import Cell, arrange
+from lowerbench.report.format import Report
+from lowerbench.report.verdicts import Change
+from lowerbench.report.wording import printable
+
+WIDTH = 100
+_COLOURS = {"ok": "green", "unverified": "yellow"}
+_LEFT_ALIGNED = 3
+_LIST_LIMIT = 4
+# With more cells than this, only those that need attention get details.
+_DETAILED_CELLS = 12
+
+
+def show(
+    reports: Sequence[Report], misses: Sequence[str], folder: Path | None = None, *, verbose: bool
+) -> None:
+    """`folder` is where the files of a run that has just ended are."""
+    console = _console()
+    models = arrange(reports)
+    _print_table(console, models)
+    console.print(Text(wording.LEGEND, "dim"))
+    is_short = verbose or sum(map(len, models.values())) <= _DETAILED_CELLS
+    for cells in models.values():
+        known = wording.shared_notes(cells)
+        for cell in cells:
+            if is_short or (cell.fixed and cell.fixed.status != "ok"):
+                _print_details(console, cell, known, folder or Path(), verbose)
+    console.print()
+    for miss in misses:
+        console.print(Text(f"FAILED {printable(miss)}", "red"))
+    console.print(Text(wording.summary(reports), "bold"))
+    if folder is not None:
+        console.print(Text(printable(f"Reports: {folder / 'report'}.json, .md and .html")))
+
+
+def show_changes(changes: Sequence[Change]) -> None:
+    console = _console()
+    for change in sorted(changes, key=lambda change: change.is_regression):
+        label, style = ("REGRESSION", "red") if change.is_regression else ("changed", "")
+        console.print(Text(f"{label:<11}{printable(change.text)}", style))
+    count = sum(change.is_regression for change in changes)
+    verdict = wording.plural(count, "regression") if count else "No regression"
+    console.print(Text(f"{verdict}.", "bold"))
+
+
+def _console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Rich itself would still send the codes for bold and dim.
+    plain = bool(os.environ.get("NO_COLOR"))
+    return Console(width=WIDTH, height=25, color_system=None if plain else "auto", highlight=False)
+
+
+def _print_table(console: Console, models: dict[str, list[Cell]]) -> None:
+    """A model's name takes a line of its own, so that it can be of any length."""
+    rows = {
+        model: [tuple(map(printable, wording.row(r))) for cell in cells for r in cell.results]
+        for model, cells in models.items()
+    }
+    everything = [wording.HEADINGS, *(row for group in rows.values() for row in group)]
+    widths = [max(map(len, column)) for column in zip(*everything, strict=True)]
+    gap = "  " if sum(widths) + 2 * len(widths) <= WIDTH else " "
+
+    def line(row: Sequence[str]) -> Text:
+        entries = [
+            Text(entry.ljust(width) if position < _LEFT_ALIGNED else entry.rjust(width))
+            for position, (entry, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        entries[2].stylize("" if row is wording.HEADINGS else _COLOURS.get(row[2], "red"))
+        return Text("  ") + Text(gap).join(entries)
+
+    console.print(line(wording.HEADINGS), style="bold")
+    for model, group in rows.items():
+        console.print(Text(printable(model), "bold"))
+        for row in group:
+            console.print(line(row))
+        for note in wording.shared_notes(models[model]):
+            console.print(Text(f"  {printable(note)}", "yellow"))
+
+
+def _print_details(
+    console: Console, cell: Cell, known: Sequence[str], folder: Path, verbose: bool
+) -> None:
+    console.print()
+    console.print(Text(printable(f"{cell.model} on {cell.target}"), "bold"))
+    indent = len("  changed  ")
+    previous = ""
+    for label, text in wording.details(cell, known, folder, None if verbose else _LIST_LIMIT):
+        heading = "" if label == previous else label
+        for number, part in enumerate(Text(printable(text)).wrap(console, WIDTH - indent - 2)):
+            part.rstrip()
+            margin = " " * (indent + 2) if number else f"  {heading}".ljust(indent)
+            console.print(Text.assemble((margin, "dim"), part))
+        previous = label

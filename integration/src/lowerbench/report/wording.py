@@ -1,0 +1,210 @@
+"""The words and numbers that every rendering shares. All of it is plain text, to be escaped."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
+
+from lowerbench.report import verdicts
+from lowerbench.report.cells import Cell, all_cells
+from lowerbench.report.format import Difference, Fallback, Finding, Latency, Report, Result
+
+HEADINGS = (
+    *("target", "variant", "status", "error", "vs int8"),
+    *("ops", "MACs", "dlg", "latency", ".pte"),
+)
+LEGEND = (
+    "error: the largest, against eager. vs int8: the largest, against the quantized module. "
+    "ops, MACs: the share that is delegated. dlg: delegate calls. "
+    "Vela est.: estimated, without the CPU's share."
+)
+_NONE = "-"
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def row(result: Result) -> tuple[str, ...]:
+    """One entry for each of `HEADINGS`."""
+    accuracy, delegation = result.accuracy, result.delegation
+    return (
+        result.target,
+        result.variant,
+        result.status,
+        _error(accuracy.eager if accuracy else None),
+        _error(accuracy.quantized if accuracy else None),
+        percent(delegation.operator_share if delegation else None),
+        percent(delegation.mac_share if delegation else None),
+        str(delegation.delegates) if delegation else _NONE,
+        latency(result.latency),
+        size(result.cost.pte_bytes),
+    )
+
+
+def percent(share: float | None) -> str:
+    """Rounded down, so that 100% means all."""
+    return _NONE if share is None else f"{math.floor(100 * share + 1e-9)}%"
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return _NONE
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
+
+
+def latency(time: Latency | None) -> str:
+    if time is None:
+        return _NONE
+    return f"{_milliseconds(time.ms)} {'Vela est.' if time.kind == 'estimated' else time.kind}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def summary(reports: Sequence[Report]) -> str:
+    cells = all_cells(reports)
+    fixed = sum(cell.fixed is not None and cell.fixed.status == "ok" for cell in cells)
+    stock = sum(cell.stock is not None and cell.stock.status == "ok" for cell in cells)
+    partial = "" if all(report.complete for report in reports) else " The run is incomplete."
+    return f"Fixed: {fixed} of {len(cells)} ok. Stock: {stock} of {len(cells)} ok.{partial}"
+
+
+def provenance(reports: Sequence[Report]) -> list[str]:
+    """One line for each different machine and set of versions."""
+    lines = []
+    for report in reports:
+        machine = report.machine
+        cores = plural(machine.cores, "core") if machine.cores else ""
+        versions = [f"{name} {version}" for name, version in report.versions.items()]
+        lines.append(", ".join(filter(None, (machine.processor, cores, machine.system, *versions))))
+    return list(filter(None, dict.fromkeys(lines)))
+
+
+def shared_notes(cells: Sequence[Cell]) -> list[str]:
+    """The notes on a model as a whole: those that all its results have."""
+    first, *others = (result.notes for cell in cells for result in cell.results)
+    return [note for note in first if all(note in notes for notes in others)]
+
+
+def details(
+    cell: Cell, known: Sequence[str] = (), folder: Path = Path(), limit: int | None = None
+) -> Iterator[tuple[str, str]]:
+    """Labelled answers about a cell, but for the `known` notes. `limit` shortens each list."""
+    for result in cell.results:
+        if result.failure:
+            yield result.variant, failure(result, folder)
+    main = cell.fixed or cell.stock
+    assert main is not None
+    if changed := changes(cell):
+        yield "changed", changed
+    for label, lines in (("rules", findings(main)), ("on CPU", fallbacks(main))):
+        yield from ((label, line) for line in lines[:limit])
+        if limit is not None and len(lines) > limit:
+            yield label, f"and {len(lines) - limit} more (see --verbose, or the HTML page)"
+    yield from figures(main)
+    yield from (("note", note) for note in main.notes if note not in known)
+    if main.pte:
+        yield "program", str(folder / main.pte)
+
+
+def changes(cell: Cell) -> str:
+    """What the fixes changed against stock."""
+    if not (cell.stock and cell.fixed):
+        return ""
+    return "; ".join(change.text for change in verdicts.between(cell.stock, cell.fixed))
+
+
+def failure(result: Result, folder: Path = Path()) -> str:
+    assert result.failure is not None
+    parts = [f"{result.status} at {result.failure.stage}: {result.failure.cause.rstrip('.')}"]
+    if result.accuracy and (numbers := _difference(result.accuracy.eager)):
+        parts.append(f"Against eager: {numbers}")
+    if result.log:
+        parts.append(f"Log: {folder / result.log}")
+    return ". ".join(parts)
+
+
+def fallback(group: Fallback) -> str:
+    modules = ", ".join(group.modules[:3]) + (", ..." if len(group.modules) > 3 else "")
+    what = _located(group.file, group.line, modules, group.operator, group.count)
+    crossing = f" ({size(group.boundary_bytes)} cross the boundary)" if group.boundary_bytes else ""
+    return f"{what}: {group.reason}{crossing}"
+
+
+def fallbacks(result: Result) -> list[str]:
+    return [fallback(group) for group in result.delegation.fallbacks] if result.delegation else []
+
+
+def findings(result: Result) -> list[str]:
+    """One line for each thing that a rule did at one source line, however often."""
+    groups: dict[tuple[object, ...], list[Finding]] = {}
+    for found in result.findings:
+        key = (found.rule, found.kind, found.operator, found.reason, found.file, found.line)
+        groups.setdefault(key, []).append(found)
+    lines = []
+    for first, *repeats in groups.values():
+        module = first.module + (", ..." if any(r.module != first.module for r in repeats) else "")
+        what = _located(first.file, first.line, module, first.operator, 1 + len(repeats))
+        total = sum(found.nbytes or 0 for found in (first, *repeats))
+        amount = f", {size(total)}" if total else ""
+        lines.append(f"{what}: {first.reason} [{first.rule}, {first.kind}{amount}]")
+    return lines
+
+
+def figures(result: Result) -> Iterator[tuple[str, str]]:
+    if result.status == "ok" and (accuracy := result.accuracy):
+        text = f"{_difference(accuracy.eager)} against eager"
+        if accuracy.quantized:
+            text += f"; {_difference(accuracy.quantized)} against the quantized module"
+        yield "numbers", f"{text}; {plural(accuracy.samples, 'input')} on {accuracy.checked_on}"
+    cost = result.cost
+    amounts = (
+        ("planned", cost.planned_bytes),
+        ("of SRAM by Vela", cost.sram_bytes),
+        ("of DRAM by Vela", cost.dram_bytes or None),
+        ("of flash by Vela", cost.flash_bytes),
+        (f"written by {cost.mil_operators} MIL operators", cost.mil_bytes_written),
+    )
+    if memory := [f"{size(count)} {name}" for name, count in amounts if count is not None]:
+        yield "memory", ", ".join(memory)
+    if (time := result.latency) and time.cycles is not None:
+        yield "latency", f"{time.cycles:,} cycles, estimated by Vela without the CPU's share"
+    elif time and time.runs and time.threads:
+        yield (
+            "latency",
+            f"{latency(time)}: the median of {time.runs} runs on {plural(time.threads, 'thread')}, "
+            f"interquartile range {_milliseconds(time.spread_ms or 0)}",
+        )
+
+
+def _located(file: str, line: int | None, module: str, operator: str, count: int) -> str:
+    source = f"{PurePath(file).name}:{line}" if file else ""
+    return " ".join(filter(None, (source, module, operator, f"x{count}" if count > 1 else "")))
+
+
+def _milliseconds(value: float) -> str:
+    return f"{value:.3g} ms" if 0.001 <= value < 999 else f"{value:.{3 if value < 1 else 0}f} ms"
+
+
+def _error(difference: Difference | None) -> str:
+    if difference is None:
+        return _NONE
+    if difference.max_error is None:
+        return "invalid"
+    return f"{difference.max_error:.1e}" if difference.max_error else "0"
+
+
+def _difference(difference: Difference) -> str:
+    parts = []
+    if difference.max_error is not None:
+        parts.append(f"largest error {difference.max_error:.3g}")
+    if difference.sqnr_db is not None:
+        parts.append(f"SQNR {difference.sqnr_db:.1f} dB")
+    if difference.top1_agreement is not None:
+        parts.append(f"top-1 agreement {difference.top1_agreement:.0%}")
+    return ", ".join(parts)

@@ -1,0 +1,166 @@
+"""The command line's side of a run: start the session, show progress, and keep the report saved.
+
+It imports no torch, so it answers Ctrl-C at once and outlives whatever the toolchains do.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from lowerbench.errors import is_disk_full
+from lowerbench.folder import Folder
+from lowerbench.plan import Job, Planned, Progress, Rejected
+from lowerbench.report import markdown, page, storage
+from lowerbench.report.format import VARIANTS, Report, Result
+from lowerbench.report.wording import printable
+from lowerbench.settings import Settings
+from lowerbench.workers import INTERRUPTS, Ended, Task, supervise
+
+# Saving after every result would take time quadratic in the size of a suite.
+_SAVE_INTERVAL_SECONDS = 2.0
+_DISK_FULL = "the disk is full"
+
+
+@dataclass
+class Outcome:
+    """`stopped` says why the run ended early. `rejections` are the bad inputs that it met."""
+
+    report: Report
+    interrupted: bool = False
+    stopped: str = ""
+    rejections: list[str] = field(default_factory=list)
+
+
+def run(jobs: Sequence[Job], settings: Settings, output: Path, arguments: Sequence[str]) -> Outcome:
+    with (
+        Folder.open(output) as folder,
+        tempfile.TemporaryDirectory(prefix="lowerbench-", ignore_cleanup_errors=True) as scratch,
+        _stopping_once(),
+    ):
+        recorder = _Recorder(folder, storage.new_report(arguments), jobs)
+        outcome = recorder.outcome
+        try:
+            log = folder.log("run")
+            task = Task(None, partial(_session, jobs, settings, folder, Path(scratch)), log)
+            _say("importing the toolchains")
+            with contextlib.closing(supervise([task])) as events:
+                for _, event in events:
+                    recorder.take(event, log)
+        except KeyboardInterrupt:
+            outcome.interrupted, outcome.stopped = True, "interrupted"
+        except OSError as error:
+            outcome.stopped = _DISK_FULL if is_disk_full(error) else str(error)
+        _ignore_interrupts()
+        recorder.finish()
+    return outcome
+
+
+def _session(jobs: Sequence[Job], settings: Settings, folder: Folder, scratch: Path) -> Any:
+    # A thread pool does not survive a fork, and --jobs is the way to use more cores.
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    from lowerbench import session
+
+    return session.run(jobs, settings, folder, scratch)
+
+
+class _Recorder:
+    def __init__(self, folder: Folder, report: Report, jobs: Sequence[Job]) -> None:
+        self.outcome = Outcome(report)
+        self._folder = folder
+        self._targets = list(dict.fromkeys(entry.name for job in jobs for entry in job.targets))
+        self._models: list[str] = []
+        self._results: dict[tuple[int, int, int], Result] = {}
+        self._expected = 0
+        self._saved = 0.0
+
+    def take(self, event: Planned | Progress | Rejected | Result | Ended, log: Path) -> None:
+        match event:
+            case Planned():
+                self._models = list(event.models)
+                self._expected = event.results
+            case Progress():
+                _say(event.text)
+            case Rejected():
+                self.outcome.rejections.append(event.message)
+            case Result():
+                self._add(event)
+            case Ended(disk_full=True):
+                self.outcome.stopped = _DISK_FULL
+            case Ended() if event.cause:
+                self.outcome.stopped = f"{event.cause}; see {log}"
+
+    def _add(self, result: Result) -> None:
+        # In the order asked for, whichever worker ends first.
+        place = (
+            self._models.index(result.model),
+            self._targets.index(result.target),
+            VARIANTS.index(result.variant),
+        )
+        is_new = place not in self._results
+        self._results[place] = result
+        if time.monotonic() - self._saved > _SAVE_INTERVAL_SECONDS:
+            self._save(complete=False)
+        if is_new:
+            count = f"[{len(self._results)}/{self._expected}]"
+            _say(f"{count} {result.model} on {result.target}, {result.variant}: {result.status}")
+
+    def _save(self, complete: bool) -> None:
+        results = tuple(result for _, result in sorted(self._results.items()))
+        self.outcome.report = replace(self.outcome.report, complete=complete, results=results)
+        self._folder.write_report("report.json", storage.encode(self.outcome.report))
+        self._saved = time.monotonic()
+
+    def finish(self) -> None:
+        outcome = self.outcome
+        # A run that did nothing leaves the last one's report alone.
+        has_earlier = (self._folder.path / "report.json").exists()
+        if not self._results and (outcome.rejections or (has_earlier and not self._expected)):
+            return
+        try:
+            self._save(complete=not (outcome.stopped or outcome.rejections))
+            for name, renderer in (("report.md", markdown), ("report.html", page)):
+                (self._folder.path / name).unlink(missing_ok=True)
+                self._folder.write_report(name, renderer.render([outcome.report]).encode())
+        except OSError as error:
+            outcome.stopped = outcome.stopped or f"cannot write the report: {error.strerror}"
+
+
+def _say(text: str) -> None:
+    # Progress that cannot be shown is no reason to lose the run.
+    with contextlib.suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def _ignore_interrupts() -> None:
+    for interrupt in INTERRUPTS:
+        signal.signal(interrupt, signal.SIG_IGN)
+
+
+@contextlib.contextmanager
+def _stopping_once() -> Iterator[None]:
+    """The first signal raises KeyboardInterrupt. Later ones must not cut the cleaning short."""
+
+    def stop(*_: object) -> None:
+        _ignore_interrupts()
+        raise KeyboardInterrupt
+
+    before = {interrupt: signal.getsignal(interrupt) for interrupt in INTERRUPTS}
+    for interrupt, handler in before.items():
+        # nohup asks for a hang-up to be ignored.
+        if interrupt != signal.SIGHUP or handler != signal.SIG_IGN:
+            signal.signal(interrupt, stop)
+    try:
+        yield
+    finally:
+        for interrupt, handler in before.items():
+            signal.signal(interrupt, handler)

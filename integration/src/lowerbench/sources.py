@@ -1,0 +1,118 @@
+"""Turn MODEL arguments into sources, and reject what is wrong without importing torch."""
+
+import os
+import re
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from lowerbench.errors import BadInputError, unknown
+
+Kind = Literal["torchvision", "timm", "zoo", "saved", "script"]
+
+_LIBRARIES: tuple[Kind, ...] = ("torchvision", "timm", "zoo")
+_SCRIPT = re.compile(r"(?P<path>.+?\.py):(?P<name>\w+)(?:\[(?P<member>.*)\])?", re.I | re.S)
+_IMAGE_SUFFIXES = {
+    ".bmp",
+    ".gif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
+_FORMS = "Give FILE.py, FILE.py:NAME, FILE.pt2, torchvision:NAME, timm:NAME or zoo."
+_HOW_TO_SAVE = "Save it with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model, or a suite of them, comes from.
+
+    `name` is a library's model, or a name in a script. `member` is a key of a script's suite.
+    """
+
+    kind: Kind
+    path: Path | None = None
+    name: str = ""
+    member: str | None = None
+
+    def __str__(self) -> str:
+        member = "" if self.member is None else f"[{self.member}]"
+        return f"{self.path or self.kind}{':' if self.name else ''}{self.name}{member}"
+
+
+def parse(argument: str) -> Source:
+    # A file of that very name wins over any other reading.
+    if not os.path.isfile(argument):  # noqa: PTH113  (Path raises on a name that is too long)
+        prefix, colon, name = argument.partition(":")
+        for library in _LIBRARIES:
+            if prefix.lower() == library and (name or library == "zoo"):
+                return Source(library, name=name.strip())
+        if match := _SCRIPT.fullmatch(argument):
+            return Source("script", _readable(match["path"]), match["name"], match["member"])
+        if colon and prefix.isalpha():
+            raise unknown("model library", prefix, _LIBRARIES, _FORMS)
+    path = _readable(argument)
+    if path.suffix.lower() == ".py":
+        return Source("script", path)
+    _require_exported_program(path)
+    return Source("saved", path)
+
+
+def find_images(folder: Path) -> tuple[Path, ...]:
+    if not folder.is_dir():
+        raise BadInputError(f"--images needs a folder, and {folder} is not one.")
+    images = [
+        path.absolute()
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in _IMAGE_SUFFIXES
+        and path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+    if not images:
+        raise BadInputError(f"{folder} holds no image ({' '.join(sorted(_IMAGE_SUFFIXES))}).")
+    return tuple(images)
+
+
+def _readable(name: str) -> Path:
+    path = Path(name).expanduser()
+    try:
+        with path.open("rb") as file:
+            if not file.read(1):
+                raise BadInputError(f"{path} is empty.")
+    except FileNotFoundError:
+        beside = (str(other) for other in path.parent.glob(f"*{path.suffix or '.py'}"))
+        raise unknown("model: there is no file", name, beside, _FORMS) from None
+    except OSError as error:
+        raise BadInputError(f"cannot read {path}: {error.strerror}. {_FORMS}") from None
+    return path
+
+
+def _require_exported_program(path: Path) -> None:
+    """Tell torch's kinds of archive apart by their entries, whatever the suffix says."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            entries = {name.rpartition("/")[2] for name in archive.namelist()}
+    except zipfile.BadZipFile:
+        with path.open("rb") as file:
+            start = file.read(8)
+        if start.startswith(b"PK"):
+            raise BadInputError(f"{path} is truncated or damaged. Save or copy it again.") from None
+        if start[4:6] == b"ET":
+            raise BadInputError(f"{path} is already lowered. {_FORMS}") from None
+        # torch.save wrote bare pickles before it wrote archives.
+        entries = {"data.pkl"} if start.startswith(b"\x80") else set()
+    if entries & {"archive_format", "serialized_exported_program.json"}:
+        return
+    if "constants.pkl" in entries:
+        raise BadInputError(f"{path} is TorchScript, which ExecuTorch cannot lower. {_HOW_TO_SAVE}")
+    if "data.pkl" in entries:
+        raise BadInputError(
+            f"{path} is a state_dict or another torch.save file, and holds no graph. {_HOW_TO_SAVE}"
+        )
+    raise BadInputError(f"{path} is neither a Python script nor an exported program. {_FORMS}")

@@ -1,0 +1,90 @@
+"""The catalogue of targets. It imports no toolchain until a target is opened."""
+
+import importlib
+import importlib.util
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from lowerbench.errors import BadInputError, unknown
+from lowerbench.install import install_command
+from lowerbench.settings import Settings
+
+if TYPE_CHECKING:
+    from lowerbench.targets.base import Target
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A target's name, its class as `module.Class` in this package, and the add-on it needs.
+
+    `macs` are an NPU's sizes, the default one first. Each is a target too, as in `ethos-u55-256`.
+    """
+
+    name: str
+    implementation: str
+    summary: str
+    add_on: str = ""
+    quantized: bool = False
+    macs: tuple[int, ...] = ()
+
+    @property
+    def installed(self) -> bool:
+        return not self.add_on or bool(importlib.util.find_spec(self.add_on.replace("-", "_")))
+
+    @property
+    def how_to_install(self) -> str:
+        return f"{self.name} needs {self.add_on}. Install it with: {install_command(self.add_on)}"
+
+    def open(self, settings: Settings) -> "Target":
+        module, _, name = self.implementation.partition(".")
+        target: Target = getattr(importlib.import_module(f"{__name__}.{module}"), name)(
+            self, settings
+        )
+        return target
+
+
+def _ethos(name: str, *macs: int) -> Entry:
+    summary = f"int8, compiled by Vela; MACs: {', '.join(map(str, macs))}"
+    return Entry(name, "ethos_u.EthosU", summary, "arm-flip", quantized=True, macs=macs)
+
+
+CATALOGUE = (
+    Entry("portable", "base.Target", "fp32 on the CPU kernels, with no delegate"),
+    Entry("xnnpack", "xnnpack.Xnnpack", "fp32 on XNNPACK"),
+    Entry("xnnpack-int8", "xnnpack.Xnnpack", "int8 on XNNPACK", quantized=True),
+    Entry("coreml", "coreml.CoreML", "fp16 on Core ML", "coreml-padfix"),
+    Entry("tosa-fp", "tosa.Tosa", "TOSA 1.0, floating-point profile", "arm-flip"),
+    Entry("tosa-int", "tosa.Tosa", "TOSA 1.0, integer profile", "arm-flip", quantized=True),
+    _ethos("ethos-u55", 128, 32, 64, 256),
+    _ethos("ethos-u65", 256, 512),
+    _ethos("ethos-u85", 256, 128, 512, 1024, 2048),
+    Entry("vgf", "vgf.Vgf", "fp32 on Vulkan's ML extensions", "arm-flip"),
+    Entry("vgf-int8", "vgf.Vgf", "int8 on Vulkan's ML extensions", "arm-flip", quantized=True),
+)
+
+BY_NAME = {entry.name: entry for entry in CATALOGUE} | {
+    f"{entry.name}-{macs}": replace(entry, name=f"{entry.name}-{macs}", macs=(macs,))
+    for entry in CATALOGUE
+    for macs in entry.macs
+}
+
+# One target for each of lowerkit's packages.
+DEFAULTS = tuple(BY_NAME[name] for name in ("xnnpack", "coreml", "ethos-u55"))
+
+
+def select(options: Iterable[str]) -> tuple[Entry, ...]:
+    """The targets that `--target` options name, each once. Raises unless all are installed."""
+    chosen = []
+    for typed in (part.strip() for option in options for part in option.split(",")):
+        name = typed.lower().replace("_", "-")
+        if name == "all":
+            chosen += [entry for entry in CATALOGUE if entry.installed]
+        elif name in BY_NAME:
+            chosen.append(BY_NAME[name])
+        else:
+            raise unknown("target", typed, BY_NAME, "`lowerbench targets` lists them.")
+    for entry in chosen:
+        if not entry.installed:
+            raise BadInputError(entry.how_to_install)
+    return tuple(dict.fromkeys(chosen))

@@ -1,0 +1,101 @@
+"""What a target is: how to quantize, lower, execute and cost a model for it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from executorch import exir
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchProgramManager
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torchao.quantization.pt2e.quantizer import Quantizer
+
+import core_dimorder
+from core_dimorder import Finding
+from lowerbench.checks.delegation import REASON
+from lowerbench.checks.relay import Emulator
+from lowerbench.report.format import Cost, Latency
+from lowerbench.settings import Settings
+from lowerbench.targets import Entry
+
+
+class Target:
+    """The CPU kernels, with no delegate. Every other target overrides what differs.
+
+    Each lowering runs in its own fork, in an empty working directory, so it may keep state here.
+    """
+
+    # What computes the delegates' numbers when `emulators` gives any.
+    emulated_on = ""
+
+    def __init__(self, entry: Entry, settings: Settings) -> None:
+        self.entry = entry
+        self.settings = settings
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.entry.quantized else "fp32"
+
+    def quantizer(self, fixed: bool) -> Quantizer:
+        """Called only for a target whose entry is `quantized`."""
+        raise NotImplementedError
+
+    def partitioner(self, fixed: bool) -> Partitioner | None:
+        return None
+
+    def edge_config(self) -> EdgeCompileConfig | None:
+        return None
+
+    def lower(
+        self, program: ExportedProgram, fixed: bool
+    ) -> tuple[ExecutorchProgramManager, list[Finding]]:
+        library = core_dimorder if fixed else exir
+        partitioner = self.partitioner(fixed)
+        edge = library.to_edge_transform_and_lower(
+            program,
+            partitioner=[partitioner] if partitioner else None,
+            compile_config=self.edge_config(),
+        )
+        lowered = self.emit(edge)
+        return lowered, [*getattr(partitioner, "findings", ()), *getattr(edge, "findings", ())]
+
+    def emit(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
+        return edge.to_executorch()
+
+    def cost(self, lowered: ExecutorchProgramManager) -> tuple[Cost, Latency | None]:
+        """The figures that only this target has, and an estimate of latency if it has one."""
+        return Cost(), None
+
+    def check_load_rules(self, pte: bytes) -> list[Finding]:
+        """A finding of the kind `violation` means that the device would not load the program."""
+        return []
+
+    def emulators(self, lowered: ExecutorchProgramManager) -> Sequence[Emulator] | None:
+        """A stand-in for each delegate call, or None if this machine runs the real delegates."""
+        return None
+
+    def latency_kind(self) -> str | None:
+        """How to label a time that is taken on this machine, or None if none can be."""
+        return "measured"
+
+    @contextlib.contextmanager
+    def rejections(
+        self, partitioner: Partitioner, program: ExportedProgram
+    ) -> Iterator[Mapping[Node, str]]:
+        """Wraps `partition()`. Afterwards, the mapping says why nodes were not taken."""
+        yield {}
+
+    def explaining(self, partitioner: type[Any]) -> type[Any]:
+        """A subclass of `partitioner` that notes on each node why it was rejected."""
+        target = self
+
+        class Explaining(partitioner):  # type: ignore[misc]
+            def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+                with target.rejections(self, exported_program) as reasons:
+                    result = super().partition(exported_program)
+                for node, reason in reasons.items():
+                    node.meta[REASON] = " ".join(reason.split()).rstrip(".")
+                return result
+
+        return Explaining

@@ -1,0 +1,65 @@
+"""XNNPACK, in fp32 and int8. It runs on this machine's runtime."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+
+from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
+    XNNPACKQuantizer,
+    get_symmetric_quantization_config,
+)
+from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.backend.utils import WhyNoPartition
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torchao.quantization.pt2e.quantizer import Quantizer
+
+from lowerbench.targets.base import Target
+
+# The backend traces these patterns once in a process, which takes seconds. Forks inherit them.
+bilinear_2d.get_graphs_dict()
+sdpa.get_graphs()
+
+
+class Xnnpack(Target):
+    def quantizer(self, fixed: bool) -> Quantizer:
+        return XNNPACKQuantizer().set_global(get_symmetric_quantization_config(is_per_channel=True))
+
+    def partitioner(self, fixed: bool) -> Partitioner:
+        return self.explaining(XnnpackPartitioner)()
+
+    @contextlib.contextmanager
+    def rejections(
+        self, partitioner: Partitioner, program: ExportedProgram
+    ) -> Iterator[Mapping[Node, str]]:
+        reasons = {
+            node: "XNNPACK has no such operator"
+            if getattr(node.target, "__name__", "").removeprefix("aten.")
+            not in partitioner.target_partitioner_configs
+            else "XNNPACK takes this operator only in other patterns, types or shapes"
+            for node in program.graph.nodes
+        }
+        logger = logging.getLogger("executorch.backends.xnnpack.partition.config")
+        listener, level = _Listener(), logger.level
+        logger.addHandler(listener)
+        logger.setLevel(logging.DEBUG)
+        try:
+            yield reasons
+        finally:
+            logger.removeHandler(listener)
+            logger.setLevel(level)
+        reasons.update(listener.reasons)
+
+
+class _Listener(logging.Handler):
+    """XNNPACK's checks log an object that holds the node and the reason."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reasons: dict[Node, str] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if isinstance(record.msg, WhyNoPartition):
+            self.reasons.setdefault(record.msg.node, record.msg.reason)
