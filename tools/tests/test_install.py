@@ -1,6 +1,7 @@
 """The install check: each package outside the checkout, by each route that the READMEs give."""
 
 import json
+import shlex
 import sys
 
 import pytest
@@ -12,11 +13,11 @@ pytestmark = pytest.mark.sweep
 
 
 @pytest.fixture(scope="module")
-def build_tools(tmp_path_factory):
-    """Wheels of the build backend, so that a git URL can be built with no index."""
-    directory = tmp_path_factory.mktemp("build-tools")
+def no_index(tmp_path_factory):
+    """Options that leave an installer nothing to fetch but the build backend, for git URLs."""
+    directory = tmp_path_factory.mktemp("build-backend")
     run(sys.executable, "-m", "pip", "download", "--dest", directory, "hatchling")
-    return directory
+    return "--no-index", "--find-links", directory
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def environments(tmp_path_factory):
 
 
 @pytest.fixture(params=["pip-wheel", "pip-git", "uv-wheel", "uv-git"])
-def install(request, environments, first_release, build_tools):
+def install(request, environments, first_release, no_index):
     installer, source = request.param.split("-")
 
     def location(name):
@@ -42,8 +43,7 @@ def install(request, environments, first_release, build_tools):
         # From a git URL, uv finds the core through the workspace. All other routes must name it.
         named = [name] if request.param == "uv-git" else [CORE, name]
         environment = environments[name]
-        offline = ("--no-index", "--find-links", build_tools)
-        environment.install(installer, *offline, *map(location, named))
+        environment.install(installer, *no_index, *map(location, named))
         assert environment.our_packages() == {CORE: "0.1.0", name: "0.1.0"}
         return environment
 
@@ -55,7 +55,7 @@ def test_an_add_on_works_without_the_other(install, add_on):
     install(add_on).lower_with(add_on)
 
 
-def test_lowerbench_runs_and_says_how_to_get_a_missing_target(install, tmp_path):
+def test_lowerbench_runs_and_says_how_to_get_a_missing_target(install, no_index, tmp_path):
     environment = install("lowerbench")
     command = ("lowerbench", "run", SMOKE / "small_model.py", "-o", tmp_path, "--target")
 
@@ -63,6 +63,6 @@ def test_lowerbench_runs_and_says_how_to_get_a_missing_target(install, tmp_path)
     results = json.loads((tmp_path / "report.json").read_text())["results"]
     assert [row["status"] for row in results if row["variant"] == "fixed"] == ["ok"]
 
-    advice = environment.run(*command, "ethos-u55", expect=2).stderr
-    assert "pip install" in advice
-    assert "arm-flip" in advice.replace("_", "-")
+    complaint = environment.run(*command, "coreml", expect=2).stderr
+    environment.run(*shlex.split(complaint.partition("Install it with:")[2]), *no_index)
+    assert set(environment.our_packages()) == {CORE, "coreml-padfix", "lowerbench"}

@@ -23,7 +23,7 @@ def run(*command, expect=0, **options):
 
 
 class Environment:
-    """Starts with the third-party packages that `package` and the core declare, and no others.
+    """Starts with pip and the third-party packages that `package` and the core declare.
 
     Those come from the user's usual index. Ours are then installed with every index setting
     removed, so no installer can fetch a stranger's package that has one of our names.
@@ -41,13 +41,13 @@ class Environment:
         run(sys.executable, "-m", "uv", "venv", "--python", sys.executable, directory)
         # In the checkout, so that the workspace's constraints apply. Symbolic links cost no space
         # even where the temporary directory has its own file system.
-        run(*UV, "install", "--link-mode=symlink", "--python", self.python, *needs, cwd=ROOT)
+        run(*UV, "install", "--link-mode=symlink", "--python", self.python, "pip", *needs, cwd=ROOT)
 
     def install(self, installer, *arguments):
         """Remove our packages, then install. `arguments` must replace or turn off the index."""
         run(*UV, "uninstall", "--python", self.python, *DIRECTORIES)
         command = {
-            "pip": (sys.executable, "-m", "pip", "--python", self.python, "install"),
+            "pip": (self.python, "-m", "pip", "install"),
             "uv": (*UV, "install", "--no-config", "--python", self.python),
         }[installer]
         self.run(*command, *arguments)
