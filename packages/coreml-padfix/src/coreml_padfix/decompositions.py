@@ -28,7 +28,9 @@ def decompose(x: Tensor, amounts: Sequence[Size], mode: str, value: float = 0) -
     fixed: dict[int, tuple[int, int]] = {}
     gathered: dict[int, tuple[Size, Size]] = {}
     for axis, (before, after) in by_axis(amounts).items():
-        if isinstance(before, int) and isinstance(after, int):
+        if mode == "circular" and _wraps_twice(x.shape[axis], before, after):
+            fixed[axis], gathered[axis] = (0, 0), (before, after)
+        elif isinstance(before, int) and isinstance(after, int):
             fixed[axis] = (before, after)
         elif mode == "constant":
             # Put the value on both edges, and then replicate them.
@@ -39,6 +41,14 @@ def decompose(x: Tensor, amounts: Sequence[Size], mode: str, value: float = 0) -
     for axis, widths in gathered.items():
         result = gather(result, axis, *widths, "replicate" if mode == "constant" else mode)
     return x.clone(memory_format=torch.contiguous_format) if result is x else result
+
+
+def _wraps_twice(size: Size, before: Size, after: Size) -> bool:
+    """Whether one side is cropped so far that what is left does not fill the other."""
+    return any(
+        statically_known_true(grown > size + cut) and statically_known_true(cut < 0)
+        for grown, cut in ((before, after), (after, before))
+    )
 
 
 def with_portable_kernels(x: Tensor, amounts: Sequence[Size], mode: str, value: float) -> Tensor:

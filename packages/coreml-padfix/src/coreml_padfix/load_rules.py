@@ -9,7 +9,13 @@ from torch import Tensor
 from core_dimorder import Finding
 from coreml_padfix.limits import MAX_RANK, NATIVE_AXES, widest
 from coreml_padfix.mil import values
-from coreml_padfix.mil.pte import DelegateCall, Package, UnreadablePayloadError, delegate_calls
+from coreml_padfix.mil.pte import (
+    DelegateCall,
+    Package,
+    UnreadablePayloadError,
+    delegate_calls,
+    reading_a_payload,
+)
 
 # The rule's name, and how the program breaks it.
 Breach = tuple[str, str]
@@ -29,7 +35,8 @@ def check(pte_bytes: bytes) -> list[Finding]:
 def _check_call(call: DelegateCall) -> list[Finding]:
     where = f"{call.method}, delegate {call.index}"
     try:
-        package = call.unpack()
+        with reading_a_payload():
+            breaches = list(_breaches(call, call.unpack()))
     except UnreadablePayloadError as error:
         reason = f"the payload could not be inspected: {error}"
         return [
@@ -39,7 +46,7 @@ def _check_call(call: DelegateCall) -> list[Finding]:
         ]
     return [
         Finding(rule=rule, kind="violation", operator=operator, module=where, reason=reason)
-        for operator, (rule, reason) in _breaches(call, package)
+        for operator, (rule, reason) in breaches
     ]
 
 

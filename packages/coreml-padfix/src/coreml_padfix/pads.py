@@ -88,6 +88,8 @@ def why_unholdable(pad: Pad) -> str | None:
         return f"Core ML holds tensors only up to rank {MAX_RANK}"
     if x.is_floating_point() and x.dtype not in _FLOATS:
         return f"Core ML has no {x.dtype}"
+    if x.is_complex() and why_not_native(pad):
+        return "coremltools has only its own pad for complex tensors"
     if x.dtype in BYTES and _comes_from_an_input(pad.x):
         return f"coremltools takes no input of {x.dtype}"
     if any(statically_known_true(tensor.numel() == 0) for tensor in (x, pad.node.meta["val"])):

@@ -1,5 +1,6 @@
 """Stock's partitioner, with the rules before it, the gate in it, and safe passes after it."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ from coreml_padfix import gate
 from coreml_padfix._upstream import OpOverload, StockSupport
 from coreml_padfix.pads import MODES, Pad
 from coreml_padfix.passes import safe_specs
-from coreml_padfix.prepare import bound_for_cpu, prepare
+from coreml_padfix.prepare import bound_for_cpu, is_skipped, prepare
 from coreml_padfix.rules.padding import on_cpu
 from coreml_padfix.rules.sizes import python_function
 
@@ -35,6 +36,7 @@ class CoreMLPartitioner(stock.CoreMLPartitioner):  # type: ignore[misc]
     NotImplementedError, as any other unsupported operator does.
     """
 
+    @functools.wraps(stock.CoreMLPartitioner.__init__, assigned=())
     def __init__(self, **options: Any) -> None:
         require_hooks(
             stock.CoreMLPartitioner,
@@ -87,12 +89,17 @@ class CoreMLPartitioner(stock.CoreMLPartitioner):  # type: ignore[misc]
         return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)
 
     def _supported(self, program: ExportedProgram) -> set[Node]:
-        gated = {node: why for node in program.graph.nodes if (why := gate.why_gated(node))}
+        skipped = self.skip_ops_for_coreml_delegation
+        gated = {
+            node: why
+            for node in program.graph.nodes
+            if not is_skipped(node.target, skipped) and (why := gate.why_gated(node))
+        }
         # The rules have already reported the pads that they refused.
-        known = set(map(_place_and_reason, self.findings))
+        known = {_place(finding) for finding in self.findings if finding.kind == "refused"}
         refusals = [gate.refusal(node, reason) for node, reason in gated.items()]
-        self._report(finding for finding in refusals if _place_and_reason(finding) not in known)
-        support = StockSupport(self.skip_ops_for_coreml_delegation, self.lower_full_graph, log=True)
+        self._report(finding for finding in refusals if _place(finding) not in known)
+        support = StockSupport(skipped, self.lower_full_graph, log=True)
         # Stock also takes `get_attr`, and so parts control flow from its branches.
         return {
             node
@@ -135,8 +142,8 @@ class CoreMLPartitioner(stock.CoreMLPartitioner):  # type: ignore[misc]
             warnings.warn(str(finding), stacklevel=2)
 
 
-def _place_and_reason(finding: Finding) -> tuple[object, ...]:
-    return finding.module, finding.file, finding.line, finding.reason
+def _place(finding: Finding) -> tuple[object, ...]:
+    return finding.module, finding.file, finding.line
 
 
 def _current_lowering() -> object:

@@ -52,10 +52,14 @@ def _in_subgraphs(program: ExportedProgram) -> Iterator[Node]:
             yield from module.graph.nodes
 
 
+def is_skipped(operator: object, skipped: Collection[str]) -> bool:
+    """Stock matches `pad.default` before `to_edge`, and `aten.pad.default` after it."""
+    return getattr(operator, "__name__", "").lower() in skipped
+
+
 def _without(rule: Rule, skipped: Collection[str]) -> Rule:
-    """Stock takes both `aten.pad.default` and `pad.default` as an operator's name."""
     names = {name.removeprefix("aten.") for name in skipped}
-    operators = [op for op in rule.operators if getattr(op, "__name__", "").lower() not in names]
+    operators = [operator for operator in rule.operators if not is_skipped(operator, names)]
     return dataclasses.replace(rule, operators=operators)
 
 

@@ -14,9 +14,6 @@ from coreml_padfix.mil import values
 from coreml_padfix.mil.kernels import KERNELS
 from coreml_padfix.mil.pte import DelegateCall, delegate_calls
 
-# Parameters that take several tensors, even when they are given just one.
-_VARIADIC = {"values", "loop_vars", "ref_tensors", "begins", "ends", "end_masks"}
-
 Observer = Callable[[Any, list[Tensor]], None]
 
 
@@ -162,7 +159,7 @@ class MilProgram:
                 scope[binding.name] if binding.name else values.decode(binding.value, self._package)
                 for binding in argument.arguments
             ]
-            arguments[name] = bound if name in _VARIADIC else bound[0]
+            arguments[name] = bound if name == "values" else bound[0]
         match operation.type:
             case "const":
                 return [arguments["val"]]

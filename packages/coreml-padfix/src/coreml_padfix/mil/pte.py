@@ -1,5 +1,6 @@
 """Find the calls of Core ML delegates in a `.pte`, and unpack their payloads."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -20,6 +21,17 @@ _MODEL = "model.mlpackage/Data/com.apple.CoreML/"
 
 class UnreadablePayloadError(ValueError):
     """A delegate's payload holds no MIL that can be read here."""
+
+
+@contextlib.contextmanager
+def reading_a_payload() -> Iterator[None]:
+    """Turn whatever a malformed payload causes into `UnreadablePayloadError`."""
+    try:
+        yield
+    except UnreadablePayloadError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, DecodeError) as error:
+        raise UnreadablePayloadError(f"it is damaged, or of a newer format ({error})") from error
 
 
 @dataclass(frozen=True)
@@ -50,17 +62,8 @@ class DelegateCall:
     payload: bytes
     named_data: Mapping[str, bytes]
 
+    @reading_a_payload()
     def unpack(self) -> Package:
-        try:
-            return self._unpack()
-        except UnreadablePayloadError:
-            raise
-        except (ValueError, LookupError, TypeError, RecursionError, DecodeError) as error:
-            raise UnreadablePayloadError(
-                f"it is damaged, or of a newer format ({error})"
-            ) from error
-
-    def _unpack(self) -> Package:
         payload, name = self.payload, None
         if payload.startswith(_REFERENCE):
             reference = json.loads(payload[len(_REFERENCE) :])

@@ -164,6 +164,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "avg_pool": avg_pool,
     "conv": conv,
     "conv_transpose": conv_transpose,
+    "crop": lambda x, crop_height, crop_width: _pad(
+        x, [(-crop_height).tolist(), (-crop_width).tolist()]
+    ),
     "max_pool": max_pool,
     "resample": resample,
     "resize_bilinear": resize_bilinear,
