@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
@@ -51,11 +52,14 @@ def graph_modules(root: GraphModule) -> Iterator[GraphModule]:
 
 def _copy_graphs(root: GraphModule) -> GraphModule:
     attributes = (value for module in root.modules() for value in vars(module).values())
-    tensors = itertools.chain(root.parameters(), root.buffers(), attributes)
-    shared = {id(tensor): tensor for tensor in tensors if isinstance(tensor, Tensor)}
+    parts = itertools.chain(root.parameters(), root.buffers(), root.modules(), attributes)
+    shared = {id(part): part for part in parts if isinstance(part, Tensor | LoweredBackendModule)}
     result = copy.deepcopy(root, shared)
-    for module in graph_modules(result):
-        for node in module.graph.nodes:
+    for original, module in zip(graph_modules(root), graph_modules(result), strict=True):
+        for source, node in zip(original.graph.nodes, module.graph.nodes, strict=True):
+            # A copy renames `input`, which shadows a builtin, and the signature goes by name.
+            if node.op == "placeholder":
+                node.name = source.name
             # Quantizers write into this dictionary, and a copy of a graph shares it.
             if "custom" in node.meta:
                 node.meta["custom"] = dict(node.meta["custom"])
