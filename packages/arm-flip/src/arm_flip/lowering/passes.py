@@ -14,11 +14,11 @@ from arm_flip._upstream import arm_pass_manager, arm_passes, passes_before
 from arm_flip.lowering.cost import cost
 from arm_flip.lowering.decompose import DecomposeFlipPass
 from arm_flip.lowering.layouts import Form, apply_form, forms
-from arm_flip.lowering.regions import FLIP, Region, flips_with, movable_with
+from arm_flip.lowering.regions import FLIP, Region, flips_with, has_fixed_size, movable_with
 from arm_flip.lowering.sketches import sketch
 from arm_flip.lowering.target import META_KEY, Target, is_marked
 from arm_flip.lowering.visitor import reverse_operator
-from arm_flip.nodes import flipped_axes, is_static
+from arm_flip.nodes import flipped_axes
 
 
 def _marked_flips(module: GraphModule) -> list[Node]:
@@ -52,7 +52,7 @@ class ChooseFlipLayoutPass(ExportPass):  # type: ignore[misc]
         for group in (movable_with, flips_with):
             seen: set[Node] = set()
             for flip in _marked_flips(graph_module):
-                if flip in seen or not is_static(flip):
+                if flip in seen or not has_fixed_size(flip):
                     continue
                 members = group(flip)
                 seen |= members

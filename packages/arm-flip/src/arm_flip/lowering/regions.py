@@ -91,6 +91,11 @@ def data_operands(node: Node) -> list[Node]:
     return node.all_input_nodes[:1] if _tosa_name(node) == "TABLE" else node.all_input_nodes
 
 
+def has_fixed_size(node: Node) -> bool:
+    """Only a tensor of known, non-zero size has a layout and a cost."""
+    return is_static(node) and 0 not in shape(node)
+
+
 def is_layer(node: Node) -> bool:
     return _tosa_name(node) in _LAYERS
 
@@ -116,7 +121,9 @@ def _is_movable(node: Node) -> bool:
     if not (is_marked(node) or node.target in (CAT, SLICE) or _is_elementwise(node)):
         return False
     values = (node, *data_operands(node))
-    if not all(is_static(value) and rank(value) == rank(node) for value in values):
+    if not all(map(has_fixed_size, (node, *node.all_input_nodes))):
+        return False
+    if any(rank(value) != rank(node) for value in values):
         return False
     if any(dtype(v) == torch.bool or v.meta.get(TosaSpecialDtype.meta_key()) for v in values):
         return False
@@ -137,7 +144,7 @@ def _connected(start: Node, joins: Callable[[Node, Node], bool]) -> set[Node]:
 
 
 def _rearranges(node: Node) -> bool:
-    return node.target in (PERMUTE, VIEW) and is_static(node) and is_static(operand(node))
+    return node.target in (PERMUTE, VIEW) and all(map(has_fixed_size, (node, operand(node))))
 
 
 def _upstream(value: Node, stop: set[Node]) -> list[Port]:
