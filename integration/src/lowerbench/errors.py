@@ -11,7 +11,7 @@ from pathlib import Path
 _LONGEST_CAUSE = 300
 # ExecuTorch's runtime and Vela print their reasons, and raise only a code.
 _COMPLAINT = re.compile(
-    r"^(?:[EF] [\d:.]+ executorch:|\[)(?!cpuinfo)\w+\.\w+:\d+\] (.+)|^Error: (.+)"
+    r"^(?:[EF] [\d:.]+ executorch:|\[)(?!cpuinfo|threadpool)\w+\.\w+:\d+\] (.+)|^Error: (.+)"
 )
 _FAILED_KERNEL = re.compile(r"KernelCall failed .* in operator (\S+):")
 _LIBRARIES = {Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")}

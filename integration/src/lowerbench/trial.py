@@ -26,6 +26,7 @@ from lowerbench.targets.base import Target
 ARGUMENTS = "arguments.pt"
 
 _STATUS_IF_STOPPED: dict[str, Status] = {
+    "inspect": "unverified",
     "load": "load_failed",
     "run": "run_failed",
     "compare": "unverified",
@@ -86,7 +87,7 @@ class Trial:
         plan = lowered.executorch_program.execution_plan[0]
         calls = [runtime.bind(plan, call.leaves()) for call in self._subject.compared]
         threads = target.settings.threads
-        if emulators := target.emulators(lowered):
+        if (emulators := target.emulators(lowered)) is not None:
             relay = Relay(lowered, emulators)
             yield self._stage("run")
             outputs = [relay(arguments) for arguments in calls]
@@ -150,7 +151,7 @@ class Trial:
             fault, against_quantized = verdict.fault, None
         else:
             # Eager counts too: a quantizer that broke the model would break both sides alike.
-            near = accuracy.compare(outputs, self._quantized, precision, tolerance)
+            near = accuracy.compare(outputs, self._quantized, precision, tolerance, eager)
             verdict = accuracy.compare(outputs, eager, "quantized")
             against_quantized = near.difference
             fault = near.fault and f"against the quantized module, {near.fault}"

@@ -38,9 +38,12 @@ LIMITS = {
     # Against the quantized module. Kernels round differently from it, and layers amplify that.
     "int8": Limits(largest=0.25, typical=0.25, rounding=0.0, ties=0.1),
     # Against eager. This only asks that the signal survived quantization.
-    "quantized": Limits(largest=math.inf, typical=0.7, rounding=0.0, ties=0.5),
+    "quantized": Limits(largest=math.inf, typical=0.5, rounding=0.0, ties=0.5),
 }
 _NARROW_FLOATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+# Rounding differently cannot cost much more than quantizing did, or than a few steps of int8.
+_NOISE_FACTOR = 3
+_STEPS = 5 / 255
 # With fewer values than this, their variation says nothing about their scale.
 _FEW = 8
 
@@ -54,9 +57,16 @@ class Verdict:
 
 
 def compare(
-    actual: Outputs, expected: Outputs, precision: str, tolerance: Tolerance | None = None
+    actual: Outputs,
+    expected: Outputs,
+    precision: str,
+    tolerance: Tolerance | None = None,
+    unquantized: Outputs | None = None,
 ) -> Verdict:
-    """Judge every output over all samples. Raises UnverifiableError if there is no output."""
+    """Judge every output over all samples. Raises UnverifiableError if there is no output.
+
+    If `expected` comes from a quantized module, `unquantized` is eager's, and tightens the limits.
+    """
     if len(actual[0]) != len(expected[0]):
         return Verdict(Difference(), f"{len(actual[0])} outputs, not {len(expected[0])}")
     faults, errors, ratios, top1 = [], [], [], None
@@ -75,7 +85,9 @@ def compare(
         if top1 is None and _is_class_scores(wanted[0]):
             top1 = torch.cat(got).argmax(1).eq(torch.cat(wanted).argmax(1)).double().mean().item()
         if tolerance is None or tolerance == Tolerance():
-            fault = _rearranged(got, wanted) or _beyond_limits(x, y, wanted[0], precision)
+            eager = unquantized and _finite_values([_as_tensor(s[position]) for s in unquantized])
+            noise = y - eager if isinstance(eager, Tensor) and eager.shape == y.shape else None
+            fault = _rearranged(got, wanted) or _beyond_limits(x, y, wanted[0], precision, noise)
         else:
             fault = _beyond_tolerance(x, y, tolerance)
         if fault:
@@ -137,7 +149,7 @@ def _malformed(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> str:
     return ""
 
 
-def _beyond_limits(x: Tensor, y: Tensor, like: Tensor, precision: str) -> str:
+def _beyond_limits(x: Tensor, y: Tensor, like: Tensor, precision: str, noise: Tensor | None) -> str:
     limits = LIMITS[precision]
     narrow = LIMITS[_NARROW_FLOATS.get(like.dtype, "fp32")]
     limits = max(limits, narrow, key=lambda candidate: candidate.typical)
@@ -147,10 +159,14 @@ def _beyond_limits(x: Tensor, y: Tensor, like: Tensor, precision: str) -> str:
     extent, deviation = (y.max() - y.min()).item(), _rms(y - y.mean())
     if like.numel() < _FEW or not extent:
         extent, deviation = max(extent, y.abs().max().item()), _rms(y)
+    largest, typical = limits.largest * extent, limits.typical * deviation
+    if noise is not None:
+        largest = min(largest, max(_NOISE_FACTOR * noise.abs().max().item(), _STEPS * extent))
+        typical = min(typical, max(_NOISE_FACTOR * _rms(noise), _STEPS * deviation))
     excess = ((x - y).abs() - limits.rounding * y.abs()).clamp(min=0)
-    if excess.max() > limits.largest * extent:
+    if excess.max() > largest:
         return f"is off by up to {(x - y).abs().max():.3g}, in a range of {extent:.3g}"
-    if _rms(excess) > limits.typical * deviation:
+    if _rms(excess) > typical:
         return f"is off by {_rms(x - y):.3g} (RMS), and varies by only {deviation:.3g}"
     return ""
 

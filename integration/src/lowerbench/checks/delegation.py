@@ -93,7 +93,8 @@ def _is_delegate(node: Node) -> bool:
 def _is_glue(node: Node) -> bool:
     """Whether the node only hands a value on. Quantizing at the program's edge is no fallback."""
     name = schema_name(node).rpartition("::")[2]
-    return node.target is operator.getitem or name.startswith(("quantize_per", "dequantize_per"))
+    quantizes = node.op == "call_function" and name.startswith(("quantize_per", "dequantize_per"))
+    return quantizes or node.target is operator.getitem
 
 
 def _is_operator(node: Node) -> bool:

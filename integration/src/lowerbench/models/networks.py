@@ -123,11 +123,18 @@ def tiny_yolo(anchors: int = 5, classes: int = 20) -> nn.Module:
     return nn.Sequential(*layers[:-1], nn.Conv2d(128, anchors * (5 + classes), 1))
 
 
-def r3d(padding: Padding) -> nn.Module:
-    """torchvision's 3-D video ResNet, with one block in each stage."""
-    network: nn.Module = video.VideoResNet(
-        video.BasicBlock, [video.Conv3DSimple] * 4, [1, 1, 1, 1], video.BasicStem
-    )
+def r3d(padding: Padding, classes: int = 100) -> nn.Module:
+    """The R3D video ResNet at a quarter of its width, with one block in each stage."""
+    layers: list[nn.Module] = [
+        nn.Conv3d(3, 16, (3, 7, 7), (1, 2, 2), (1, 3, 3), bias=False),
+        nn.BatchNorm3d(16),
+        nn.ReLU(),
+        video.BasicBlock(16, 16, video.Conv3DSimple),
+    ]
+    for inputs, outputs in itertools.pairwise((16, 32, 64, 128)):
+        shortcut = nn.Sequential(nn.Conv3d(inputs, outputs, 1, 2), nn.BatchNorm3d(outputs))
+        layers.append(video.BasicBlock(inputs, outputs, video.Conv3DSimple, 2, shortcut))
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(128, classes))
     for layer in network.modules():
         if isinstance(layer, nn.Conv3d) and any(layer.padding):
             layer.padding_mode = padding

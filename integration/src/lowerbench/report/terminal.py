@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from lowerbench.report.wording import printable
 WIDTH = 100
 _COLOURS = {"ok": "green", "unverified": "yellow"}
 _LEFT_ALIGNED = 3
+_MARGIN = len("  changed  ")
 _LIST_LIMIT = 4
 # With more cells than this, only those that need attention get details.
 _DETAILED_CELLS = 12
@@ -30,7 +32,7 @@ def show(
     console = _console()
     models = arrange(reports)
     _print_table(console, models)
-    console.print(Text(wording.LEGEND, "dim"))
+    console.print(Text(textwrap.fill(wording.LEGEND, WIDTH), "dim"))
     is_short = verbose or sum(map(len, models.values())) <= _DETAILED_CELLS
     for cells in models.values():
         known = wording.shared_notes(cells)
@@ -95,12 +97,11 @@ def _print_details(
 ) -> None:
     console.print()
     console.print(Text(printable(f"{cell.model} on {cell.target}"), "bold"))
-    indent = len("  changed  ")
     previous = ""
     for label, text in wording.details(cell, known, folder, None if verbose else _LIST_LIMIT):
         heading = "" if label == previous else label
-        for number, part in enumerate(Text(printable(text)).wrap(console, WIDTH - indent - 2)):
+        for number, part in enumerate(Text(printable(text)).wrap(console, WIDTH - _MARGIN - 2)):
             part.rstrip()
-            margin = " " * (indent + 2) if number else f"  {heading}".ljust(indent)
+            margin = " " * (_MARGIN + 2) if number else f"  {heading}".ljust(_MARGIN)
             console.print(Text.assemble((margin, "dim"), part))
         previous = label

@@ -188,7 +188,9 @@ def _located(file: str, line: int | None, module: str, operator: str, count: int
 
 
 def _milliseconds(value: float) -> str:
-    return f"{value:.3g} ms" if 0.001 <= value < 999 else f"{value:.{3 if value < 1 else 0}f} ms"
+    if value < 0.1:
+        return f"{1e3 * value:.1f} us"
+    return f"{value:.3g} ms" if value < 999 else f"{value:.0f} ms"
 
 
 def _error(difference: Difference | None) -> str:

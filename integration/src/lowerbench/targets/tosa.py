@@ -26,7 +26,9 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 import arm_flip
 from lowerbench._upstream import ARM_DUMP_KEY, unchecked_edge_config, with_rejections
+from lowerbench.checks.macs import is_dynamic
 from lowerbench.checks.relay import Emulator, lowered_modules, payloads
+from lowerbench.errors import UnverifiableError
 from lowerbench.targets.base import Target
 
 # NumPy has no such floats, so the reference model takes their bits.
@@ -93,6 +95,11 @@ class Tosa(Target):
         return [self._dumps[payload] for payload in payloads(lowered)]
 
     def emulators(self, lowered: ExecutorchProgramManager) -> Sequence[Emulator] | None:
+        programs = (
+            module.original_module for module in lowered_modules(lowered.exported_program())
+        )
+        if any(is_dynamic(node) for program in programs for node in program.graph.nodes):
+            raise UnverifiableError("the TOSA reference model cannot run dynamic shapes")
         graphs = [next(dump.glob("output*.tosa")).read_bytes() for dump in self.dumps(lowered)]
         return [functools.partial(_run_reference_model, graph) for graph in graphs]
 
