@@ -6,9 +6,9 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import Node
 
 from core_dimorder.findings import Finding
-from core_dimorder.layout import kernels
-from core_dimorder.layout.boundary import RULE, user_outputs
-from core_dimorder.layout.plan import Plan, delegate_input, lowered_module, producer_of
+from core_dimorder.layout import delegates, kernels
+from core_dimorder.layout.boundary import RULE
+from core_dimorder.layout.plan import Plan, producer_of
 from core_dimorder.layout.strides import Layout, nbytes
 
 
@@ -49,12 +49,12 @@ def _cause(node: Node, tensor: Node, last: str) -> tuple[Node, str]:
     if node.op == "placeholder":
         return next(iter(node.users)), f"its operand {node.name} is contiguous"
     if node.target is executorch_call_delegate:
-        lowered = lowered_module(node)
         if tensor in node.args:
-            inner = next(iter(delegate_input(node, tensor).users), node)
+            inner = next(iter(delegates.inner_input(node, tensor).users), node)
         else:
-            inner = producer_of(user_outputs(lowered.original_module)[tensor.args[1]])
-        return inner, f"{lowered.backend_id} takes and gives contiguous tensors"
+            inner = producer_of(delegates.inner_outputs(node)[tensor.args[1]])
+        backend = delegates.lowered_module(node).backend_id
+        return inner, f"{backend} takes and gives contiguous tensors"
     if node.target in kernels.ELEMENTWISE and not kernels.shared_operands(node):
         return node, f"its kernel cannot broadcast in {last}"
     return node, f"its kernel is not known to be right in {last} for these operands"

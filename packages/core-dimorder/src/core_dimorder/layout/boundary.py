@@ -23,16 +23,16 @@ RULE = "dim-order"
 
 @dataclass(frozen=True)
 class Boundary:
-    """One layout for each of the user's inputs and outputs. None leaves an output free."""
+    """One layout for each of the user's inputs and outputs. None leaves the choice free."""
 
-    inputs: tuple[Layout, ...]
+    inputs: tuple[Layout | None, ...]
     outputs: tuple[Layout | None, ...]
 
     @classmethod
     def of(cls, program: ExportedProgram, *, free_outputs: bool) -> Self:
         """The layouts that export recorded, and contiguous in place of any that has no name."""
         return cls(
-            tuple(_nearest(node) or Layout.CONTIGUOUS for node in user_inputs(program)),
+            tuple(map(_nearest, user_inputs(program))),
             tuple(None if free_outputs else _nearest(node) for node in user_outputs(program)),
         )
 

@@ -6,10 +6,14 @@ A row holds for the portable kernel and for the optimized one, and a test runs i
 import operator
 from typing import Any
 
+from executorch.exir.delegate import executorch_call_delegate
+from packaging.version import Version
 from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder._upstream import edge, pytree
+from core_dimorder.layout import delegates
+from core_dimorder.layout.boundary import user_inputs
 from core_dimorder.layout.strides import (
     Layout,
     declared_layout,
@@ -18,6 +22,7 @@ from core_dimorder.layout.strides import (
     restrided,
     tensor_of,
 )
+from core_dimorder.versions import installed
 
 
 def _aten(names: str) -> frozenset[object]:
@@ -60,20 +65,39 @@ SPATIAL = _aten(
     """
 )
 
+# These read through strides and write a contiguous result. Before 1.6, `mean` rejects the layout.
+REDUCTIONS = _aten(
+    "var.correction mean.default" if installed() >= Version("1.6") else "var.correction"
+)
+
 # These read any dim order and write the one that they are told to, so a cast converts for free.
 LAYOUT_COPY = edge.dim_order_ops._to_dim_order_copy.default
 CONVERTING = frozenset({LAYOUT_COPY, edge.dim_order_ops._clone_dim_order.default})
 
 
+def reads_by_strides(node: Node) -> bool:
+    """Whether `node` takes its operand in either layout, and gives a contiguous result."""
+    value = tensor_of(node)
+    if node.target not in REDUCTIONS or value is None:
+        return False
+    source = node.all_input_nodes[0]
+    if (last := channels_last_value(source)) is None:
+        return False
+    return has_strides_of(evaluate(node, value.fake_mode, {source: last}), Layout.CONTIGUOUS)
+
+
 def shared_operands(node: Node) -> list[Node]:
     """The operands that the table lets `node` read in channels_last. Its results then follow."""
     operands = [operand for operand in node.all_input_nodes if tensor_of(operand) is not None]
+    is_flat_delegate = _is_flat_delegate(node)
+    if is_flat_delegate:
+        operands = [operand for operand in operands if operand.meta["val"].dim() > 0]
     if not operands or "val" not in node.meta:
         return []
-    first = operands[0].meta["val"]
+    rank = operands[0].meta["val"].dim()
     if node.target in SPATIAL:
-        return operands[:1] if first.dim() == 4 and node.args[0] not in node.args[1:] else []
-    if node.target in ELEMENTWISE | CONVERTING and first.dim() in (4, 5):
+        return operands[:1] if rank == 4 and node.args[0] not in node.args[1:] else []
+    if rank in (4, 5) and (node.target in ELEMENTWISE | CONVERTING or is_flat_delegate):
         # As written: tracing takes a symbolic size to be above 1, but it can broadcast at run time.
         shapes = {str(operand.meta["val"].shape) for operand in operands}
         return operands if len(shapes) == 1 else []
@@ -86,18 +110,43 @@ def channels_last_result(node: Node, fake_mode: Any) -> Any:
     The `.pte` takes each dim order from the strides that torch infers. On axes of size 1 those
     need not follow the operands', and a kernel rejects a result in another dim order.
     """
-    operands = shared_operands(node)
-    if not operands:
+    given = {operand: channels_last_value(operand) for operand in shared_operands(node)}
+    if not given or any(value is None for value in given.values()):
         return None
-    given = {op: restrided(op.meta["val"], Layout.CHANNELS_LAST) for op in operands}
     if node.target in CONVERTING:
-        result = restrided(node.meta["val"], Layout.CHANNELS_LAST)
-    else:
-        result = evaluate(node, fake_mode, given)
-    values = [*given.values(), *pytree.tree_leaves(result)]
-    return result if all(map(_is_channels_last, values)) else None
+        return channels_last_value(node)
+    if node.target is executorch_call_delegate:
+        given[node.all_input_nodes[0]] = delegates.lowered_module(node)
+    result = evaluate(node, fake_mode, given)
+    return result if all(map(_is_channels_last, pytree.tree_leaves(result))) else None
+
+
+def channels_last_value(node: Node) -> Tensor | None:
+    """The value of `node` restrided, or None if the `.pte` would not call that channels_last."""
+    if node.meta["val"].dim() not in (4, 5):
+        return None
+    value = restrided(node.meta["val"], Layout.CHANNELS_LAST)
+    return value if _is_channels_last(value) else None
 
 
 def _is_channels_last(value: Tensor) -> bool:
     last = Layout.CHANNELS_LAST
-    return has_strides_of(value, last) and declared_layout(value) is last
+    return declared_layout(value) is last and has_strides_of(value, last)
+
+
+def _is_flat_delegate(node: Node) -> bool:
+    """Whether `node` calls an XNNPACK delegate that is elementwise, but for scalar operands.
+
+    XNNPACK takes its sizes in dim order on every run, so such a delegate suits any layout.
+    """
+    if node.target is not executorch_call_delegate:
+        return False
+    lowered = delegates.lowered_module(node)
+    program = lowered.original_module
+    inputs = user_inputs(program)
+    return lowered.backend_id == delegates.XNNPACK and all(
+        inner in inputs or inner.meta["val"].numel() == 1
+        if inner.op == "placeholder"
+        else inner.op == "output" or inner.target in ELEMENTWISE
+        for inner in program.graph.nodes
+    )

@@ -41,7 +41,7 @@ def is_hazard(node: Node) -> bool:
 
 
 def pin(graph: Graph) -> None:
-    """Rebuild the memory that each `as_strided` saw. `graph` is functional, with export's strides."""
+    """Rebuild the memory that each `as_strided` saw. `graph` is functional, as exported."""
     # From the end, so that a chain of views is intact while it is being followed.
     for node in reversed(graph.nodes):
         if node.target in _READS and _is_identity(node):

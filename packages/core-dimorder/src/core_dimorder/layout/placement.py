@@ -1,6 +1,6 @@
 """Give an Edge method its boundary layouts, with the cheapest set of copies inside."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.export import ExportedProgram
@@ -8,7 +8,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 
 from core_dimorder.findings import Finding
-from core_dimorder.layout import kernels, rewrite
+from core_dimorder.layout import delegates, kernels, rewrite
 from core_dimorder.layout.blame import explain
 from core_dimorder.layout.boundary import Boundary
 from core_dimorder.layout.plan import Plan, results_of
@@ -35,6 +35,8 @@ def place_in_program(
     _store_contiguous(draft)
     inputs = _input_layouts(draft.root, boundary)
     # A mutated input or buffer is written back from a value in its own layout.
+    mutated = {spec.target for spec in draft.outputs}
+    inputs = {n: layout for n, layout in inputs.items() if layout or n.name not in mutated}
     by_name = {node.name: layout for node, layout in inputs.items()}
     user_outputs = iter(boundary.outputs)
     outputs = [
@@ -58,22 +60,26 @@ def place_in_graph(
         return None
     count = len(module.graph.output_node().args[0])
     outputs = [*[None] * write_backs, *boundary.outputs, *[None] * count][:count]
-    findings = _place(module, _input_layouts(module, boundary), outputs, None)
+    inputs = _input_layouts(module, boundary)
+    settled = {n: layout or declared_layout(n.meta["val"]) for n, layout in inputs.items()}
+    findings = _place(module, settled, outputs, None)
     for graph_module in graph_modules(module):
         graph_module.recompile()
     return findings
 
 
-def _input_layouts(module: GraphModule, boundary: Boundary) -> dict[Node, Layout]:
-    """The placeholders that are channels_last, by the boundary or as they stand."""
+def _input_layouts(module: GraphModule, boundary: Boundary) -> dict[Node, Layout | None]:
+    """The placeholders that need not be contiguous, by the boundary or as they stand."""
     placeholders = module.graph.find_nodes(op="placeholder")
     wishes = dict(zip(reversed(placeholders), reversed(boundary.inputs), strict=False))
-    return {
-        node: Layout.CHANNELS_LAST
-        for node in placeholders
-        if _can_be_channels_last(node)
-        and Layout.CHANNELS_LAST in (wishes.get(node), declared_layout(node.meta["val"]))
-    }
+    layouts: dict[Node, Layout | None] = {}
+    for node in filter(_can_be_channels_last, placeholders):
+        wish = wishes.get(node, Layout.CONTIGUOUS)
+        if wish is not Layout.CONTIGUOUS:
+            layouts[node] = wish
+        elif declared_layout(node.meta["val"]) is Layout.CHANNELS_LAST:
+            layouts[node] = Layout.CHANNELS_LAST
+    return layouts
 
 
 def _can_be_channels_last(node: Node) -> bool:
@@ -84,7 +90,7 @@ def _can_be_channels_last(node: Node) -> bool:
 
 def _place(
     module: GraphModule,
-    inputs: dict[Node, Layout],
+    inputs: Mapping[Node, Layout | None],
     outputs: Sequence[Layout | None],
     draft: ProgramDraft | None,
 ) -> list[Finding]:
@@ -93,6 +99,7 @@ def _place(
         return draft is not None and draft.stored(node) is not None and node.meta["val"].dim() == 4
 
     rewrite.strip(module)
+    delegates.refuse_foreign_layouts(module)
     results = module.graph.output_node().args[0]
     pairs = zip(results, outputs, strict=True)
     outputs = [layout if _can_be_channels_last(node) else None for node, layout in pairs]
@@ -104,7 +111,7 @@ def _place(
     layouts = {node: plan.written(node) for node in mismatches}
 
     for node in inputs:
-        node.meta["val"] = restrided(node.meta["val"], Layout.CHANNELS_LAST)
+        node.meta["val"] = restrided(node.meta["val"], plan.written(node))
     for node, value in plan.channels_last.items():
         node.meta["val"] = value
         for result in results_of(node):
@@ -153,9 +160,8 @@ def _redirect(reader: Node, old: Node, new: Node, output_takes_copy: list[bool])
 def _store_contiguous(draft: ProgramDraft) -> None:
     for node in draft.inputs:
         state = draft.state(node)
-        if state is not None and _can_be_channels_last(node):
-            if declared_layout(node.meta["val"]) is Layout.CHANNELS_LAST:
-                draft.set_state(node, state.detach().clone(memory_format=torch.contiguous_format))
+        if state is not None and declared_layout(node.meta["val"]) is Layout.CHANNELS_LAST:
+            draft.set_state(node, state.detach().clone(memory_format=torch.contiguous_format))
 
 
 def _store_channels_last(draft: ProgramDraft, node: Node, readers: list[Node]) -> Node:

@@ -9,8 +9,7 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import GraphModule, Node
 
 from core_dimorder._upstream import edge, fake_mode_of
-from core_dimorder.layout import kernels
-from core_dimorder.layout.boundary import user_inputs
+from core_dimorder.layout import delegates, kernels
 from core_dimorder.layout.cut import Flow, channels_last_side
 from core_dimorder.layout.strides import Layout, declared_layout, nbytes, tensor_of
 
@@ -28,14 +27,14 @@ SHAPE_QUERIES = (
 class Plan:
     """The layout of every value in a graph that has no layout copy, and of every read of one.
 
-    `inputs` and `outputs` are fixed. A placeholder that `is_movable` is a constant, which can be
-    stored in whichever layout its readers take.
+    `inputs` and `outputs` are fixed, or None if free. A placeholder that `is_movable` is a
+    constant, which can be stored in whichever layout its readers take.
     """
 
     def __init__(
         self,
         module: GraphModule,
-        inputs: Mapping[Node, Layout],
+        inputs: Mapping[Node, Layout | None],
         outputs: Sequence[Layout | None],
         is_movable: Callable[[Node], bool],
     ) -> None:
@@ -44,7 +43,9 @@ class Plan:
         self.outputs = outputs
         self._is_movable = is_movable
         self._fake_mode = fake_mode_of(module)
-        self._probed: dict[Node, Any] = {}
+        self._probed: dict[Node, Any] = {
+            node: kernels.channels_last_value(node) for node in inputs if inputs[node] is None
+        }
         self._reached: list[Node] = []
         flows = self._flows()
         chosen = channels_last_side(flows) if flows else set()
@@ -134,11 +135,10 @@ class Plan:
 
     def _fixed_reader(self, user: Node, node: Node) -> Layout | None:
         if user.target is executorch_call_delegate:
-            # A delegate's layouts were settled when it was lowered.
-            return declared_layout(delegate_input(user, node).meta["val"])
+            return declared_layout(delegates.inner_input(user, node).meta["val"])
         if user.target in _WRITE_BACKS:
             return self._fixed_writer(user.all_input_nodes[0])
-        if user.target in SHAPE_QUERIES:
+        if user.target in SHAPE_QUERIES or kernels.reads_by_strides(user):
             return None
         return Layout.CONTIGUOUS
 
@@ -155,12 +155,3 @@ def results_of(node: Node) -> list[Node]:
 def tensors_around(node: Node) -> list[Node]:
     """The tensors that take the layout of the flexible operator `node`."""
     return [*kernels.shared_operands(node), *results_of(node)]
-
-
-def lowered_module(call: Node) -> Any:
-    return getattr(call.graph.owning_module, str(call.all_input_nodes[0].target))
-
-
-def delegate_input(call: Node, operand: Node) -> Node:
-    """The placeholder through which the delegate's own program reads `operand`."""
-    return user_inputs(lowered_module(call).original_module)[call.args[1:].index(operand)]

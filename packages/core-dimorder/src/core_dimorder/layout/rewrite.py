@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from core_dimorder._upstream import edge, fake_mode_of, pytree, writes_in_place
-from core_dimorder.layout import kernels
+from core_dimorder.layout import delegates, kernels
 from core_dimorder.layout.boundary import TO_CHANNELS_LAST_3D
 from core_dimorder.layout.memory_reads import provenance
 from core_dimorder.layout.strides import Layout, declared_layout, evaluate, restrided, tensor_of
@@ -87,12 +87,22 @@ def _is_needless_copy(node: Node) -> bool:
     source, result = tensor_of(node.args[0]), tensor_of(node)
     if source is None or result is None or source.dtype != result.dtype:
         return False
-    # The model's own copy of a result gives the caller memory that aliases nothing.
-    return _INSERTED in node.meta or all(user.op != "output" for user in node.users)
+    if _INSERTED in node.meta or not _is_result(node):
+        return True
+    # The model's own copy keeps a result from aliasing an input, a buffer or another result.
+    origin = node.all_input_nodes[0]
+    return origin.op == "call_function" and not (_is_result(origin) or writes_in_place(origin))
+
+
+def _is_result(node: Node) -> bool:
+    return any(user.op == "output" for user in node.users)
 
 
 def _make_value_contiguous(node: Node, fake_mode: Any) -> None:
-    if node.op in ("output", "get_attr") or node.target is executorch_call_delegate:
+    if node.op in ("output", "get_attr"):
+        return
+    if node.target is executorch_call_delegate:
+        node.meta["val"] = [result.meta["val"] for result in delegates.inner_outputs(node)]
         return
     if "val" in node.meta and not _holds_channels_last(node):
         return

@@ -1,6 +1,7 @@
 """Read a layout from a fake tensor's strides, and make fake tensors in a given layout."""
 
 import math
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
@@ -99,11 +100,11 @@ def restrided(value: Any, layout: Layout) -> Tensor:
         )
 
 
-def evaluate(node: Node, fake_mode: Any, given: dict[Node, Tensor] | None = None) -> Any:
+def evaluate(node: Node, fake_mode: Any, given: Mapping[Node, object] | None = None) -> Any:
     """The fake result of `node`, on its operands' recorded values or on those `given`."""
 
     def operand(source: Node) -> object:
-        value = (given or {}).get(source, source.meta["val"])
+        value = given[source] if given and source in given else source.meta["val"]
         if isinstance(value, Tensor) and getattr(value, "fake_mode", None) is not fake_mode:
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
         return value

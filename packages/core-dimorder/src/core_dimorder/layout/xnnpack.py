@@ -18,17 +18,18 @@ from torch.fx import Node
 from core_dimorder._upstream import lift_constant_tensor_pass
 from core_dimorder.findings import Finding
 from core_dimorder.layout.boundary import RULE, Boundary, user_inputs, user_outputs
+from core_dimorder.layout.delegates import XNNPACK
+from core_dimorder.layout.kernels import CONVERTING
 from core_dimorder.layout.plan import SHAPE_QUERIES, producer_of
 from core_dimorder.layout.rewrite import insert_copy
 from core_dimorder.layout.strides import Layout, nbytes, restrided, tensor_of
 from core_dimorder.rules.drafts import ProgramDraft
 
-BACKEND = "XnnpackBackend"
 _TAG = "delegation_tag"
 
 
 def is_xnnpack(partitioner: Partitioner) -> bool:
-    return getattr(getattr(partitioner, "delegation_spec", None), "backend_id", None) == BACKEND
+    return getattr(getattr(partitioner, "delegation_spec", None), "backend_id", None) == XNNPACK
 
 
 class AbsorbingPartitioner(Partitioner):
@@ -54,6 +55,7 @@ class AbsorbingPartitioner(Partitioner):
         result = self._partitioner(lift_constant_tensor_pass(ProgramDraft(program).finish()))
         self._tags = result.partition_tags
         program = result.tagged_exported_program
+        _release_pass_through_clones(program)
         for node, layout in zip(user_inputs(program), boundary.inputs, strict=False):
             if layout is Layout.CHANNELS_LAST and _is_float_image(node):
                 self._absorb_input(node)
@@ -90,6 +92,15 @@ class AbsorbingPartitioner(Partitioner):
         size = nbytes(source.meta["val"])
         self.findings.append(Finding.at(owner, rule=RULE, kind="copy", reason=reason, nbytes=size))
         return copy
+
+
+def _release_pass_through_clones(program: ExportedProgram) -> None:
+    """XNNPACK drops a clone, and then fails if that leaves an input of its own as an output."""
+    for node in program.graph.nodes:
+        if node.target in CONVERTING and _TAG in node.meta:
+            enters = node.all_input_nodes[0].meta.get(_TAG) != node.meta[_TAG]
+            if enters and any(user.meta.get(_TAG) != node.meta[_TAG] for user in node.users):
+                del node.meta[_TAG]
 
 
 def _is_float_image(node: Node) -> bool:
