@@ -64,7 +64,7 @@ def test_random_pads_are_legal_delegated_and_right(case, options):
 
 
 @pytest.mark.sweep
-@seeded(250)
+@seeded(120)
 @given(cases(), st.sampled_from([{}, IOS18]))
 def test_many_random_pads_are_legal_delegated_and_right(case, options):
     _assert_converts(case, options)

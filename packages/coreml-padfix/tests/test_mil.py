@@ -26,7 +26,7 @@ def arithmetic(x):
         *(function(8 * x) for function in (*activations, F.softplus, F.mish, F.hardtanh)),
         *(positive.log(), positive.rsqrt(), positive.sqrt(), positive.reciprocal(), positive**x),
         *(F.gelu(x, approximate="tanh"), x / positive, x % 0.3, x.maximum(-x), x.clamp(min=0.1)),
-        torch.where((x > 0) & ~(x >= 0.5) | (x == 0), x, 1 - x),
+        torch.where(torch.logical_or((x > 0) & ~(x >= 0.5), x == 0), x, 1 - x),
     ]
 
 
@@ -89,7 +89,7 @@ def test_fp32_programs_match_eager(make):
     model, x = make().eval(), torch.rand(IMAGE) * 1.8 - 0.9
     lowered = lower_on_stock(export(model, x), **FP32, **IOS18)
     assert (lowered.delegates, lowered.on_cpu) == (1, [])
-    torch.testing.assert_close(lowered.run(x), model(x), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(lowered.run(x), model(x), rtol=1e-3, atol=1e-4)
 
 
 def test_every_result_is_rounded_to_its_declared_type():

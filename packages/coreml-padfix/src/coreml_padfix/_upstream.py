@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 
-def aten_target(node: Node) -> object:
+def aten_target(node: Node) -> Any:
     """What `node` calls, with an Edge operator given as the ATen operator that it wraps."""
     return node.target._op if isinstance(node.target, EdgeOpOverload) else node.target
 

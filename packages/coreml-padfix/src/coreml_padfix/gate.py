@@ -1,7 +1,7 @@
 """Decide, node by node, what Core ML gets. What it would refuse stays on the CPU."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -68,7 +68,7 @@ def _can_enter(node: Node, program: ExportedProgram) -> bool:
     return declared and _can_leave(node) and value.dtype not in BYTES
 
 
-def partitions(program: ExportedProgram, supported: set[Node]) -> Mapping[int, list[Node]]:
+def partitions(program: ExportedProgram, supported: set[Node]) -> list[list[Node]]:
     """The largest delegates that can be made of `supported`, with only legal values between."""
     # Weights go into the delegate as constants, so the limits on inputs do not apply to them.
     inputs = set(program.graph_signature.user_inputs)
@@ -81,7 +81,7 @@ def partitions(program: ExportedProgram, supported: set[Node]) -> Mapping[int, l
     while True:
         excluded = with_followers(program, excluded)
         result = _largest_partitions(program, supported - excluded)
-        home = {node: key for key, members in result.items() for node in members}
+        home = {node: key for key, members in enumerate(result) for node in members}
         # Two delegates can be joined by such a value as well.
         cut_off = {
             user
@@ -94,9 +94,9 @@ def partitions(program: ExportedProgram, supported: set[Node]) -> Mapping[int, l
         excluded |= cut_off
 
 
-def _largest_partitions(program: ExportedProgram, supported: set[Node]) -> dict[int, list[Node]]:
+def _largest_partitions(program: ExportedProgram, supported: set[Node]) -> list[list[Node]]:
     support = create_op_support(lambda submodules, node: node in supported)
     partitioner = CapabilityBasedPartitioner(
         program.graph_module, support, allows_single_node_partition=True
     )
-    return {partition.id: list(partition.nodes) for partition in partitioner.propose_partitions()}
+    return [list(partition.nodes) for partition in partitioner.propose_partitions()]

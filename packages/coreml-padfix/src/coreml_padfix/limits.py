@@ -19,7 +19,7 @@ def widest(mode: str, size: Any) -> Any:
     return size - 1 if mode == "reflect" else size
 
 
-def fits(mode: str, amount: int, size: Size) -> bool:
+def fits(mode: str, amount: Size, size: Size) -> bool:
     """Whether `amount` is within `widest` for every size that the axis can have."""
     # Export reasons as if a dynamic size were at least 2, even where its range allows 1.
     if not isinstance(size, int) and not statically_known_true(size > 2):
@@ -27,7 +27,7 @@ def fits(mode: str, amount: int, size: Size) -> bool:
     return statically_known_true(amount <= widest(mode, size))
 
 
-def pads_axis(mode: str, axis: int, size: Size, amount: int) -> bool:
+def pads_axis(mode: str, axis: int, size: Size, amount: Size) -> bool:
     """Whether Core ML's own pad can add `amount` to a side of `axis`, counted from the end."""
     if mode == "constant" or amount <= 0:
         return True

@@ -1,6 +1,8 @@
 """One description for every operator that pads, and what Core ML makes of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,6 +71,16 @@ class Pad:
     @property
     def is_symbolic(self) -> bool:
         return any(isinstance(amount, Node) for amount in self.amounts)
+
+    def through(self, form: Callable[..., Tensor]) -> partial[Tensor]:
+        """A replacement that calls `form` with the arguments of `F.pad`."""
+        # `F.pad` passes its value as a float, whatever the tensor's type.
+        dtype = self.tensor.dtype
+        if isinstance(value := self.value, float) and not (
+            dtype.is_floating_point or dtype.is_complex
+        ):
+            value = bool(value) if dtype == torch.bool else int(value)
+        return partial(form, self.x, self.amounts, self.mode, value)
 
     def __str__(self) -> str:
         rank = self.tensor.dim()

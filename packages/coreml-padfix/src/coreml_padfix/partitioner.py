@@ -15,11 +15,11 @@ from torch.fx import Node
 
 from core_dimorder import Finding, require_hooks
 from coreml_padfix import gate
-from coreml_padfix._upstream import OpOverload, StockSupport
+from coreml_padfix._upstream import OpOverload, StockSupport, aten_target
 from coreml_padfix.pads import MODES, Pad
 from coreml_padfix.passes import safe_specs
 from coreml_padfix.prepare import bound_for_cpu, is_skipped, prepare
-from coreml_padfix.rules.padding import on_cpu
+from coreml_padfix.rules.padding import DECOMPOSE_PAD, on_cpu
 from coreml_padfix.rules.sizes import python_function
 
 _TIED = (
@@ -36,7 +36,7 @@ class CoreMLPartitioner(stock.CoreMLPartitioner):  # type: ignore[misc]
     NotImplementedError, as any other unsupported operator does.
     """
 
-    @functools.wraps(stock.CoreMLPartitioner.__init__, assigned=())
+    @functools.wraps(stock.CoreMLPartitioner.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         require_hooks(
             stock.CoreMLPartitioner,
@@ -64,7 +64,7 @@ class CoreMLPartitioner(stock.CoreMLPartitioner):  # type: ignore[misc]
             # ExecuTorch asks again after lowering, and would object to a size read on the CPU.
             return [], node_filter
         # An operator stays whole at all its calls or at none, and only core ones have kernels.
-        on_the_cpu = {node.target for node in bound_for_cpu(ep)}
+        on_the_cpu = {aten_target(node) for node in bound_for_cpu(ep)}
         kept = [op for op in operators if op not in on_the_cpu or torch.Tag.core in op.tags]
         kept += [op for op in on_the_cpu if op in MODES and torch.Tag.core in op.tags]
         return kept, node_filter
@@ -73,9 +73,9 @@ class CoreMLPartitioner(stock.CoreMLPartitioner):  # type: ignore[misc]
         self._begin()
         supported = self._supported(exported_program)
         partitions = gate.partitions(exported_program, supported)
-        self._report_followers(exported_program, supported.difference(*partitions.values()))
+        self._report_followers(exported_program, supported.difference(*partitions))
         tags = {}
-        for key, nodes in partitions.items():
+        for key, nodes in enumerate(partitions):
             tag = f"tag{key}"
             for node in nodes:
                 node.meta["delegation_tag"] = tag
@@ -96,7 +96,11 @@ class CoreMLPartitioner(stock.CoreMLPartitioner):  # type: ignore[misc]
             if not is_skipped(node.target, skipped) and (why := gate.why_gated(node))
         }
         # The rules have already reported the pads that they refused.
-        known = {_place(finding) for finding in self.findings if finding.kind == "refused"}
+        known = {
+            _place(finding)
+            for finding in self.findings
+            if finding.kind == "refused" and finding.rule == DECOMPOSE_PAD.name
+        }
         refusals = [gate.refusal(node, reason) for node, reason in gated.items()]
         self._report(finding for finding in refusals if _place(finding) not in known)
         support = StockSupport(skipped, self.lower_full_graph, log=True)

@@ -89,7 +89,7 @@ def _merges_pads(node: Node) -> bool:
 
 def _outgrows(pad: Pad, x: Tensor) -> bool:
     return any(
-        amount > 0 and not (-axis <= x.dim() and fits(pad.mode, int(amount), x.shape[axis]))
+        amount > 0 and not (-axis <= x.dim() and fits(pad.mode, amount, x.shape[axis]))
         for axis, pair in pad.widths.items()
         for amount in pair
     )

@@ -85,5 +85,5 @@ def _cpu_form(node: Node, context: Context) -> Rewrite | None:
     if function := python_function(node):
         replacement = partial(function, *node.args)
     elif pad := Pad.of(node):
-        replacement = partial(with_portable_kernels, pad.x, pad.amounts, pad.mode, pad.value)
+        replacement = pad.through(with_portable_kernels)
     return Rewrite("rewritten in operators that have CPU kernels", {node: replacement})

@@ -129,7 +129,8 @@ class MilProgram:
             size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)
         ):
             raise ValueError(f"Input {name} must have shape {shape}, not {list(given.shape)}.")
-        return tensor.to(values.dtype_of(self._types[name])).contiguous()
+        accepted: Tensor = tensor.to(values.dtype_of(self._types[name]))
+        return accepted.contiguous()
 
     def _run_block(self, block: Any, outer: dict[str, Any], observe: Observer) -> list[Tensor]:
         scope = dict(outer)

@@ -8,7 +8,7 @@ from typing import Any
 
 from coremltools.proto import Model_pb2
 from executorch.exir import schema
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from coreml_padfix._upstream import deserialize_pte_binary
 
@@ -109,10 +109,14 @@ def _deserialize(pte_bytes: bytes) -> Any:
     if data[4:6] != b"ET":
         raise ValueError("This is not a .pte file: it lacks ExecuTorch's file identifier.")
     try:
-        return deserialize_pte_binary(data)
+        pte = deserialize_pte_binary(data)
+        # Only an extended header gives the length. Without one, a cut string reads as a short one.
+        if data[8:10] != b"eh" and deserialize_pte_binary(data + b"?" * 4).program != pte.program:
+            raise ValueError("it ends inside a string")
     # The reader follows offsets without verifying them, so damage raises anything at all.
     except Exception as error:
         raise ValueError(f"This .pte file is truncated or damaged: {error}") from error
+    return pte
 
 
 def _calls(program: Any, plan: Any) -> Iterator[tuple[list[Any], bytes]]:

@@ -6,9 +6,7 @@ pad(x, [-1, 2])                        ->  pad(x[..., 1:], [0, 2])
 pad(x, [0, n], "replicate")            ->  x[..., arange(size + n).clamp(0, size - 1)]
 """
 
-from functools import partial
 
-import torch
 from torch.fx import Node
 
 from core_dimorder import Context, Refusal, Rewrite, Rule
@@ -33,19 +31,8 @@ def _check(node: Node, context: Context) -> Rewrite | Refusal | None:
         return Refusal(on_cpu(pad, obstacle))
     if (cause := why_not_native(pad)) is None:
         return None
-    replacement = partial(decompose, pad.x, pad.amounts, pad.mode, _fill_value(pad))
-    return Rewrite(f"{pad} rewritten{_form(pad)}: {cause}", {node: replacement})
-
-
-def _fill_value(pad: Pad) -> float:
-    """`F.pad` passes its value as a float, whatever the tensor's type."""
-    if pad.tensor.dtype == torch.bool:
-        return bool(pad.value)
-    return float(pad.value) if pad.tensor.is_floating_point() else int(pad.value)
-
-
-def _form(pad: Pad) -> str:
-    return " as a gather" if pad.is_symbolic else " with slices and concats"
+    form = "as a gather" if pad.is_symbolic else "with slices and concats"
+    return Rewrite(f"{pad} rewritten {form}: {cause}", {node: pad.through(decompose)})
 
 
 DECOMPOSE_PAD = Rule("decompose-pad", MODES, _check)

@@ -22,7 +22,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from core_dimorder import Context, Rewrite, Rule
 from coreml_padfix._upstream import OpOverload, aten_target, converter_inputs
-from coreml_padfix.limits import Size
 from coreml_padfix.pads import Pad, why_unholdable
 
 aten = torch.ops.aten
@@ -98,7 +97,7 @@ def _integer_form(node: Node) -> partial[Any] | None:
     return None
 
 
-def _ceil_div(dividend: Size, divisor: Size) -> Any:
+def _ceil_div(dividend: Any, divisor: Any) -> Any:
     return _operators()[operator.floordiv](dividend + (divisor - 1), divisor)
 
 

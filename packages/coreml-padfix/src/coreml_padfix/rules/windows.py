@@ -60,7 +60,7 @@ def _expand(node: Node, context: Context) -> Rewrite | None:
         for name, argument in named_arguments(node).items()
     }
     arguments["stride"] = arguments["stride"] or arguments["kernel_size"]
-    replacement = partial(node.target, *arguments.values())  # type: ignore[misc]
+    replacement = partial(aten_target(node), *arguments.values())
     return Rewrite(f"rewritten with one number for each axis: {cause}", {node: replacement})
 
 
@@ -74,7 +74,7 @@ def _batch(node: Node, context: Context) -> Rewrite | None:
     if x.meta["val"].dim() != _WINDOWS[node.target] + 1:
         return None
     reason = "rewritten with a batch of one: Core ML would take the first spatial axis for channels"
-    return Rewrite(reason, {node: partial(_batched, node.target, x, *arguments)})
+    return Rewrite(reason, {node: partial(_batched, aten_target(node), x, *arguments)})
 
 
 EXPAND_POOLING = Rule("expand-pooling", _POOLS, _expand)

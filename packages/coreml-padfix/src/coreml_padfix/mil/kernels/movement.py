@@ -192,7 +192,7 @@ def depth_to_space(x: Tensor, block_size: Tensor) -> Tensor:
 
 
 def space_to_depth(x: Tensor, block_size: Tensor) -> Tensor:
-    blocks = F.pixel_unshuffle(x, int(block_size)).unflatten(1, (x.shape[1], -1))
+    blocks: Tensor = F.pixel_unshuffle(x, int(block_size)).unflatten(1, (x.shape[1], -1))
     return blocks.transpose(1, 2).flatten(1, 2)
 
 
