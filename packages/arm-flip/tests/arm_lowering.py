@@ -1,5 +1,6 @@
 """Lower a model for an Arm target, stock or fixed, and run it on the TOSA reference model."""
 
+import contextlib
 import csv
 import tempfile
 from collections import Counter
@@ -8,11 +9,13 @@ from pathlib import Path
 
 import executorch.exir
 import numpy as np
+import pytest
 import torch
 import tosa_reference_model
 from executorch.backends.arm import ethosu, vgf
 from executorch.backends.arm import quantizer as stock_quantizers
 from executorch.backends.arm.tosa import partitioner as tosa_partitioner
+from executorch.backends.arm.tosa.backend import TOSABackend
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from torch import nn
 from torchao.quantization.pt2e import move_exported_model_to_eval
@@ -95,12 +98,12 @@ def quantize(model, inputs, quantizer, train=None):
 
 @dataclass
 class Lowered:
-    """A lowered model. `tosa` is what Vela or the VGF converter compiled, by delegation tag."""
+    """A lowered model. `tosa` is what Vela or the VGF converter compiled."""
 
     reference: nn.Module
     edge: executorch.exir.EdgeProgramManager
     findings: list
-    tosa: dict[str, bytes]
+    tosa: dict[tuple, bytes]
     cycles: int | None  # Vela's estimates, for the last delegate that it compiled
     sram_kib: float | None
 
@@ -142,6 +145,26 @@ class Lowered:
         torch.testing.assert_close(leaves(self(*inputs)), expected, **tolerance)
 
 
+def _node_names(program):
+    return tuple(node.name for node in program.graph.nodes)
+
+
+@contextlib.contextmanager
+def _recording_tosa():
+    """Keep each delegate's TOSA, by its nodes. The files that Arm dumps overwrite each other."""
+    recorded, preprocess = {}, TOSABackend._preprocess
+
+    def recording(program, spec):
+        names = _node_names(program)
+        result = preprocess(program, spec)
+        recorded[names] = result.processed_bytes
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TOSABackend, "_preprocess", staticmethod(recording))
+        yield recorded
+
+
 def lower(model, inputs, target, *, stock=False, quantizer="auto", checks=None, **options):
     """Quantize for an integer target unless `quantizer` is None, and lower.
 
@@ -154,11 +177,9 @@ def lower(model, inputs, target, *, stock=False, quantizer="auto", checks=None, 
     shapes = options.pop("dynamic_shapes", None)
     program = torch.export.export(reference, inputs, dynamic_shapes=shapes)
     using = options.pop("using", executorch.exir.to_edge_transform_and_lower)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _recording_tosa() as tosa:
         partitioner = make_partitioner(target, stock=stock, checks=checks, dump_to=folder)
         edge = using(program, partitioner=[partitioner], **options)
-        dumps = Path(folder).glob("output_tag*.tosa")
-        tosa = {path.name.split("_")[1]: path.read_bytes() for path in dumps}
         cycles = sram = None
         for summary in Path(folder).glob("output/*summary*.csv"):
             (row,) = csv.DictReader(summary.read_text().splitlines())
@@ -177,12 +198,11 @@ class _ReferenceModel(torch.fx.Interpreter):
     def call_function(self, target, args, kwargs):
         if target is not torch.ops.higher_order.executorch_call_delegate:
             return super().call_function(target, args, kwargs)
-        graph = args[0].original_module.graph
-        tag = next(filter(None, (node.meta.get("delegation_tag") for node in graph.nodes)))
+        program = args[0].original_module
         arrays = [_to_bits(tensor) for tensor in args[1:]]
-        outputs, status = tosa_reference_model.run(self._tosa[tag], arrays)
+        outputs, status = tosa_reference_model.run(self._tosa[_node_names(program)], arrays)
         assert status == tosa_reference_model.GraphStatus.TOSA_VALID
-        likes = [node.meta["val"] for node in graph.output_node().args[0]]
+        likes = [node.meta["val"] for node in program.graph.output_node().args[0]]
         return [_from_bits(array, like) for array, like in zip(outputs, likes, strict=True)]
 
 
