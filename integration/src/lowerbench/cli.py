@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if options.command is None and not options.version:
-        parser.error("give a command: run, show, compare or targets")
+        parser.error("give a command: run, show, compare, targets or schema")
     if not hasattr(os, "fork"):
         parser.error("lowerbench needs Linux or macOS; on Windows, use WSL")
 

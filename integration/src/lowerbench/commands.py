@@ -28,6 +28,9 @@ def dispatch(options: Namespace, arguments: Sequence[str]) -> int:
                 return _compare(options)
             case "targets":
                 return _targets()
+            case "schema":
+                print(storage.schema())
+                return OK
     except BadInputError as error:
         _complain(f"error: {error}")
         return BAD_INPUT

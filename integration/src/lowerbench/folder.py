@@ -71,7 +71,9 @@ class Folder:
         return self.claim(f"{file_stem(model)}.{target}.{variant}", ".pte")
 
     def log(self, *parts: str) -> Path:
-        return self.claim("logs/" + ".".join(parts), ".log")
+        path = self.claim("logs/" + ".".join(parts), ".log")
+        path.touch()
+        return path
 
     def claim(self, stem: str, suffix: str) -> Path:
         """A free path. What an earlier run left there goes, so that it is not shipped as new."""
@@ -84,6 +86,7 @@ class Folder:
         if name not in self._ours:
             with (self.path / _LEDGER).open("a") as ledger:
                 ledger.write(name + "\n")
+            self._ours.add(name)
         (self.path / name).unlink(missing_ok=True)
         return self.path / name
 

@@ -60,6 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
     compare.add_argument("new", type=Path, metavar="NEW", help="a report, or its folder")
 
     commands.add_parser("targets", help="list the targets, and how to install missing ones")
+    commands.add_parser("schema", help="print the JSON Schema of report.json")
     return parser
 
 

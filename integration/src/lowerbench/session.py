@@ -18,12 +18,14 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+import torch
 
 from lowerbench.checks import timing
 from lowerbench.checks.runtime import away_from_forks
 from lowerbench.errors import BadInputError, cause_at_users_line, native_complaint
 from lowerbench.folder import Folder, file_stem
 from lowerbench.models import subject as subjects
+from lowerbench.models.samples import require_readable_images
 from lowerbench.plan import Job, Planned, Progress, Rejected
 from lowerbench.report.format import VARIANTS, Failure, Result
 from lowerbench.settings import Settings
@@ -38,7 +40,9 @@ Event = Planned | Progress | Rejected | Result
 def run(jobs: Sequence[Job], settings: Settings, folder: Folder, scratch: Path) -> Iterator[Event]:
     """A result may come twice: the second time with its latency."""
     tempfile.tempdir = str(scratch)
+    torch.set_num_threads(1)
     try:
+        require_readable_images(settings)
         entries = dict.fromkeys(entry for job in jobs for entry in job.targets)
         targets = {entry.name: entry.open(settings) for entry in entries}
         # Collections then skip the toolchains' objects, which is faster and keeps pages shared.

@@ -50,7 +50,7 @@ def photograph(paths: Sequence[Path], like: Tensor, normalization: Normalization
     step = max(1, width // 32)
     clips = []
     for position in range(batch):
-        wide = _read(paths[position % len(paths)], width + step * (frames - 1), height, channels)
+        wide = read(paths[position % len(paths)], width + step * (frames - 1), height, channels)
         clips += [wide[:, frame * step : frame * step + width] for frame in range(frames)]
     mean, std = (_per_channel(values, channels) for values in normalization)
     pixels = (torch.stack(clips) - mean) / std
@@ -62,7 +62,7 @@ def _per_channel(values: Sequence[float], channels: int) -> Tensor:
     return tensor if len(values) == channels else tensor.mean()
 
 
-def _read(path: Path, width: int, height: int, channels: int) -> Tensor:
+def read(path: Path, width: int, height: int, channels: int) -> Tensor:
     """The middle of the upright image, as height x width x channels, from 0 to 1."""
     try:
         with Image.open(path) as file:

@@ -30,6 +30,18 @@ def reshape_example(example: Call, shapes: Sequence[tuple[int, ...]]) -> Call:
     return example
 
 
+def require_readable_images(settings: Settings) -> None:
+    for path in _chosen_images(settings):
+        photos.read(path, width=1, height=1, channels=1)
+
+
+def _chosen_images(settings: Settings) -> list[Path]:
+    """Evenly spread, since a folder is often sorted by class."""
+    paths = settings.images
+    count = min(len(paths), max(_MOST_IMAGES, settings.samples))
+    return [paths[number * len(paths) // count] for number in range(count)]
+
+
 def make_samples(model: Model, settings: Settings) -> list[Call]:
     image = next((x for x in model.example.tensors() if photos.channel_axis(x) is not None), None)
     if not settings.images and model.normalization is None:
@@ -40,10 +52,9 @@ def make_samples(model: Model, settings: Settings) -> list[Call]:
     if image is None:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in model.example.tensors())
         raise BadInputError(f"no input can hold an image with 1 or 3 channels: {shapes}.")
-    paths: Sequence[Path] = settings.images or photos.stand_ins()
-    if len(paths) > (most := max(_MOST_IMAGES, settings.samples)):
-        model.notes.append(f"Of {len(paths)} images, {most} were used, evenly spread by name.")
-        paths = [paths[number * len(paths) // most] for number in range(most)]
+    paths = _chosen_images(settings) or photos.stand_ins()
+    if len(paths) < len(settings.images):
+        model.notes.append(f"Of {len(settings.images)} images, {len(paths)} were used.")
     usual = model.normalization or Normalization()
     if image.dtype == torch.uint8:
         usual = Normalization(std=(1 / 255,))

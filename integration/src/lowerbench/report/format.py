@@ -1,4 +1,4 @@
-"""The format of `report.json`, from which `report.schema.json` is generated.
+"""The format of `report.json`, from which `lowerbench schema` makes `report.schema.json`.
 
 Every later release must open today's reports. So within a schema version, a field is only ever
 added, with a default; none is removed, renamed or given another meaning.

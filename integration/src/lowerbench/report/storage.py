@@ -50,6 +50,11 @@ def encode(report: Report) -> bytes:
     return (text + "\n").encode(errors="replace")
 
 
+def schema() -> str:
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(dialect | msgspec.json.schema(Report), indent=1)
+
+
 def load(path: Path) -> Report:
     """Open a `report.json`, or the one in a folder."""
     if path.is_dir():
