@@ -30,7 +30,18 @@ def network():
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Softmax(1), nn.Conv2d(4, 2, 1))
 
 
+def edit_in_place(program):
+    edge = to_edge_transform_and_lower(program)
+    graph = edge.exported_program().graph
+    (relu,) = graph.find_nodes(op="call_function", target=ops.edge.aten.relu.default)
+    with graph.inserting_after(relu):
+        flip = graph.call_function(ops.edge.aten.flip.default, (relu.args[0], [1]))
+    relu.replace_all_uses_with(flip, propagate_meta=True)
+    return Pte(edge)
+
+
 ROUTES = {
+    "edit in place": edit_in_place,
     "list": lambda p: Pte(to_edge_transform_and_lower(p, [ReluToFlip()])),
     "dict": lambda p: Pte(to_edge_transform_and_lower(p, {"forward": [ReluToFlip()]})),
     "manager": lambda p: Pte(to_edge_transform_and_lower(p, PassManager([ReluToFlip()]))),

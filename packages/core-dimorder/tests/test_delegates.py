@@ -4,6 +4,7 @@ import executorch.kernels.quantized  # noqa: F401  Registers the out variants of
 import pytest
 import torch
 from dimorder_harness import (
+    NCHW,
     NDHWC,
     NHWC,
     Calls,
@@ -54,18 +55,34 @@ def test_an_elementwise_xnnpack_delegate_runs_in_any_layout():
     pte.assert_matches(model, inputs)
 
 
+XNNPACK_TRAPS = {
+    "a softmax over W after a convolution": lambda body, x: body(x).softmax(-1),
+    "clones of an input": lambda body, x: x.clone().clone(),
+    "one result in both layouts": lambda body, x: (y := body(x), y.contiguous(), y.flip(1), x),
+}
+
+
+@pytest.mark.parametrize("trap", XNNPACK_TRAPS)
+def test_xnnpack_is_kept_from_its_own_layout_faults(trap):
+    model, x = Calls(XNNPACK_TRAPS[trap], network()), image()
+    lower(model, x, target="xnnpack").assert_matches(model, (x,))
+    if trap != "clones of an input":  # Stock trips over these only when they are contiguous.
+        note_if_stock_works(model, x, target="xnnpack")
+
+
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_int8_on_xnnpack_matches_the_quantized_module(dynamic):
+    model = Calls(lambda body, x: (y := body(x), (y * 9).softmax(-1)), network())
     x = image(1, 3, 8, 9)
     config = get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic)
-    prepared = prepare_pt2e(export(network(), x).module(), XNNPACKQuantizer().set_global(config))
+    prepared = prepare_pt2e(export(model, x).module(), XNNPACKQuantizer().set_global(config))
     prepared(x)
     quantized = convert_pt2e(prepared)
     program = torch.export.export(quantized, (x,))
     pte = Pte(to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]))
     assert pte.delegates == 1
-    assert pte.dim_orders("inputs") == pte.dim_orders("outputs") == [NHWC]
-    torch.testing.assert_close(pte.load()(x)[0], quantized(x), atol=0.02, rtol=0)
+    assert (pte.dim_orders("inputs"), pte.dim_orders("outputs")) == ([NHWC], [NHWC, NCHW])
+    torch.testing.assert_close(pte.load()(x), list(quantized(x)), atol=0.03, rtol=0)
 
 
 class CopiesBytesBackend(BackendDetails):

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from core_dimorder._upstream import skips_dim_order
 from core_dimorder.layout.boundary import Boundary, notices
-from core_dimorder.layout.contiguous import make_contiguous
+from core_dimorder.layout.contiguous import has_a_layout, make_contiguous
 from core_dimorder.manager import LayoutProgramManager, Method
 from core_dimorder.versions import require_hooks
 
@@ -57,14 +57,16 @@ def to_edge_transform_and_lower(
     passes: dict[str, list[Any]] = {}
     partitioners: dict[str, list[Partitioner]] = {}
     for name, program in exported.items():
-        method = methods[name] = Method(Boundary.of(program, free_outputs=free_outputs))
+        boundary = Boundary.of(program, free_outputs=free_outputs)
+        has_layouts = boundary.has_channels_last or has_a_layout(program)
+        method = methods[name] = Method(boundary, has_layouts)
         passes[name] = _passes_for(name, transform_passes)
         partitioners[name] = list(
             partitioner.get(name, []) if isinstance(partitioner, dict) else partitioner or []
         )
         if partitioners[name] and not skips_dim_order(compile_config):
             partitioners[name][0] = method.stand_in_for(partitioners[name][0])
-        if partitioners[name] and (passes[name] or method.boundary.has_channels_last):
+        if partitioners[name] and (passes[name] or has_layouts):
             passes[name].append(_PrepareForPartitioning(method, partitioners[name][0]))
 
     lowered = exir.to_edge_transform_and_lower(

@@ -28,12 +28,16 @@ class Method:
     """What one method must declare, and what has been reported of it so far."""
 
     boundary: Boundary
+    #: A method that was exported contiguous throughout is left as stock makes it.
+    has_layouts: bool
     notices: list[Finding] = field(default_factory=list)
     delegated_copies: list[Finding] = field(default_factory=list)
     copies: list[Finding] = field(default_factory=list)
+    #: The fingerprint of the graph in which `copies` were placed.
+    placed_in: int | None = None
 
     def stand_in_for(self, partitioner: Partitioner) -> Partitioner:
-        absorbs = self.boundary.has_channels_last and is_xnnpack(partitioner)
+        absorbs = self.has_layouts and is_xnnpack(partitioner)
         return AbsorbingPartitioner(partitioner) if absorbs else partitioner
 
     def prepare(self, program: ExportedProgram, partitioner: Partitioner) -> ExportedProgram:
@@ -58,6 +62,7 @@ class LayoutProgramManager(EdgeProgramManager):
                 program = _upstream.allow_any_operator(program)
                 self.compile_config = _upstream.unverified(manager.compile_config)
             programs[name], method.copies = place_in_program(program, method.boundary)
+            method.placed_in = _fingerprint(programs[name].graph_module)
         _upstream.set_programs(self, programs)
 
     @property
@@ -103,6 +108,8 @@ class LayoutProgramManager(EdgeProgramManager):
         def place_layout_copies(module: GraphModule) -> PassResult:
             name = next(names)
             program, method = self.exported_program(name), self._methods[name]
+            if not config.passes and _fingerprint(module) == method.placed_in:
+                return PassResult(module, False)
             write_backs = len(program.graph_signature.output_specs) - len(user_outputs(program))
             copies = place_in_graph(module, method.boundary, write_backs)
             if copies is not None:
@@ -119,3 +126,9 @@ class LayoutProgramManager(EdgeProgramManager):
 
     def _fork(self) -> dict[str, Method]:
         return {name: replace(method) for name, method in self._methods.items()}
+
+
+def _fingerprint(module: GraphModule) -> int:
+    """Changes with the graph's operators or wiring, as when a caller edits it in place."""
+    nodes = module.graph.nodes
+    return hash(tuple((n.target, str(n.all_input_nodes), str(n.kwargs)) for n in nodes))

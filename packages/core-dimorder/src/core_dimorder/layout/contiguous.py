@@ -43,7 +43,7 @@ _EMPTY_WITH_STRIDES = {
 
 def make_contiguous(program: ExportedProgram) -> ExportedProgram:
     """Return a copy of `program` with contiguous inputs and weights, and no memory format."""
-    if not _has_a_layout(program):
+    if not has_a_layout(program):
         return ProgramDraft(program).finish()
     if any(map(_depends_on_aliasing, program.graph.nodes)):
         program = ProgramDraft(program).finish().run_decompositions({})
@@ -54,7 +54,8 @@ def make_contiguous(program: ExportedProgram) -> ExportedProgram:
     return draft.finish()
 
 
-def _has_a_layout(program: ExportedProgram) -> bool:
+def has_a_layout(program: ExportedProgram) -> bool:
+    """Whether `make_contiguous` has anything to change."""
     placeholders = program.graph.find_nodes(op="placeholder")
     return not all(_is_plain(node.meta.get("val")) for node in placeholders) or any(
         memory_reads.is_hazard(node) or any(map(_is_channels_last_format, _arguments(node)))

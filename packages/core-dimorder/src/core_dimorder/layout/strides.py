@@ -84,6 +84,9 @@ def declared_layout(value: Tensor) -> Layout:
     """The layout that ExecuTorch writes into the `.pte` for this value."""
     if value.dim() not in (4, 5) or has_strides_of(value, Layout.CONTIGUOUS) or 0 in value.stride():
         return Layout.CONTIGUOUS
+    if has_strides_of(value, Layout.CHANNELS_LAST) and min(map(example, value.shape[1:])) > 1:
+        return Layout.CHANNELS_LAST
+    # Strides tie on axes of size 1, and each release of ExecuTorch has its own way to break ties.
     order = list(TensorSpec.from_tensor(value).dim_order)
     is_last = order == Layout.CHANNELS_LAST.dim_order(value.dim())
     return Layout.CHANNELS_LAST if is_last else Layout.CONTIGUOUS

@@ -15,11 +15,12 @@ from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from core_dimorder._upstream import lift_constant_tensor_pass
+from core_dimorder._upstream import edge, lift_constant_tensor_pass
 from core_dimorder.findings import Finding
 from core_dimorder.layout.boundary import RULE, Boundary, user_inputs, user_outputs
 from core_dimorder.layout.delegates import XNNPACK
 from core_dimorder.layout.kernels import CONVERTING
+from core_dimorder.layout.memory_reads import provenance
 from core_dimorder.layout.plan import SHAPE_QUERIES, producer_of
 from core_dimorder.layout.rewrite import insert_copy
 from core_dimorder.layout.strides import Layout, nbytes, restrided, tensor_of
@@ -56,9 +57,15 @@ class AbsorbingPartitioner(Partitioner):
         self._tags = result.partition_tags
         program = result.tagged_exported_program
         _release_pass_through_clones(program)
+        _shield_softmaxes(program)
         for node, layout in zip(user_inputs(program), boundary.inputs, strict=False):
             if layout is Layout.CHANNELS_LAST and _is_float_image(node):
                 self._absorb_input(node)
+        self._absorb_outputs(program, boundary)
+        program.graph_module.recompile()
+        return program
+
+    def _absorb_outputs(self, program: ExportedProgram, boundary: Boundary) -> None:
         results = list(program.graph.output_node().args[0])
         first = len(results) - len(user_outputs(program))
         copies: dict[Node, Node] = {}
@@ -70,8 +77,6 @@ class AbsorbingPartitioner(Partitioner):
                 results[index] = copies[node]
                 program.graph_signature.output_specs[index].arg.name = copies[node].name
         program.graph.output_node().args = (tuple(results),)
-        program.graph_module.recompile()
-        return program
 
     def _absorb_input(self, node: Node) -> None:
         readers = [user for user in node.users if user.target not in SHAPE_QUERIES]
@@ -97,20 +102,57 @@ class AbsorbingPartitioner(Partitioner):
 def _release_pass_through_clones(program: ExportedProgram) -> None:
     """XNNPACK drops a clone, and then fails if that leaves an input of its own as an output."""
     for node in program.graph.nodes:
-        if node.target in CONVERTING and _TAG in node.meta:
-            enters = node.all_input_nodes[0].meta.get(_TAG) != node.meta[_TAG]
-            if enters and any(user.meta.get(_TAG) != node.meta[_TAG] for user in node.users):
-                del node.meta[_TAG]
+        tag = node.meta.get(_TAG)
+        if tag is None or all(user.meta.get(_TAG) == tag for user in node.users):
+            continue
+        clones, source = [], node
+        while source.target in CONVERTING and source.meta.get(_TAG) == tag:
+            clones.append(source)
+            source = source.all_input_nodes[0]
+        if source.meta.get(_TAG) != tag:
+            for clone in clones:
+                del clone.meta[_TAG]
+
+
+def _shield_softmaxes(program: ExportedProgram) -> None:
+    """After a convolution XNNPACK holds NHWC, and takes a softmax over W for one over C.
+
+    Ahead of a reshape or a copy to contiguous it transposes back, if it has to.
+    """
+    graph = program.graph
+    for node in graph.find_nodes(op="call_function", target=edge.aten._softmax.default):
+        source = node.all_input_nodes[0]
+        value = source.meta["val"]
+        if _TAG not in node.meta or source.meta.get(_TAG) != node.meta[_TAG] or value.dim() != 4:
+            continue
+        sizes = [size if isinstance(size, int) else -1 for size in value.shape]
+        if not _dequantizes(source):
+            shield = insert_copy(source, Layout.CONTIGUOUS, before=node)
+        elif sizes.count(-1) <= 1:
+            with graph.inserting_before(node):
+                shield = graph.call_function(edge.aten.view_copy.default, (source, sizes))
+            shield.meta = provenance(node) | {"val": restrided(value, Layout.CONTIGUOUS)}
+        else:
+            reason = (
+                "cannot be lowered: XNNPACK may take it over the wrong axis here. "
+                "Flatten its operand to rank 3 in the model."
+            )
+            raise ValueError(str(Finding.at(node, rule=RULE, kind="refused", reason=reason)))
+        shield.meta[_TAG] = node.meta[_TAG]
+        node.replace_input_with(source, shield)
 
 
 def _is_float_image(node: Node) -> bool:
     value = tensor_of(node)
-    return value is not None and value.dim() == 4 and value.dtype == torch.float32
+    return value is not None and value.dim() == 4 and value.dtype in (torch.float32, torch.float16)
+
+
+def _dequantizes(node: Node) -> bool:
+    """XNNPACK mistakes a copy after a dequantize for an integer one, and fails to run it."""
+    value = tensor_of(node.all_input_nodes[0]) if node.all_input_nodes else None
+    return value is not None and not value.is_floating_point()
 
 
 def _can_absorb_output(node: Node) -> bool:
-    if not _is_float_image(node) or node.op != "call_function" or _TAG not in node.meta:
-        return False
-    # XNNPACK takes a copy after a dequantize for an integer one, and fails to load it.
-    operands = [tensor_of(operand) for operand in node.all_input_nodes]
-    return all(value is None or value.is_floating_point() for value in operands)
+    is_delegated = _is_float_image(node) and node.op == "call_function" and _TAG in node.meta
+    return is_delegated and not _dequantizes(node)
