@@ -62,7 +62,7 @@ def test_a_legal_pad_stays_native_beside_a_refused_one():
 
 def test_an_amount_that_core_ml_cannot_compute_is_worked_out_on_the_cpu():
     def model(x):
-        return F.pad(x.relu(), (0, math.ceil(x.shape[1] * 0.3))).sin()
+        return F.pad(x.relu(), (0, math.ceil(x.shape[1] / 3 / 2))).sin()
 
     with pytest.warns(UserWarning, match="not integer arithmetic"):
         lowered = lower(export(model, torch.randn(2, 9), {1: (4, 99)}))

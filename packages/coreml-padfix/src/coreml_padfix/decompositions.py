@@ -52,23 +52,21 @@ def _wraps_twice(size: Size, before: Size, after: Size) -> bool:
 
 
 def with_portable_kernels(x: Tensor, amounts: Sequence[Size], mode: str, value: float) -> Tensor:
-    """`F.pad` in core ATen operators. The constant kernel of ExecuTorch 1.5 cannot crop."""
-    widths = by_axis(amounts)
-    grown = [torch.sym_max(amount, 0) for amount in amounts]
+    """`F.pad` in core ATen operators. Not every release's kernels can crop, so slices do that."""
     if mode == "circular":
         return decompose(x, amounts, mode)
+    grown = [max(amount, 0) if isinstance(amount, int) else amount for amount in amounts]
+    cuts = by_axis([amount if isinstance(amount, int) else 0 for amount in amounts])
     if mode == "constant":
         x = torch.constant_pad_nd(x, grown, value)
-    elif mode == "replicate" and len(widths) == 1:
+    elif mode == "replicate" and len(cuts) == 1:
         # Only the 1-D replication is not a core operator.
         x = aten.replication_pad2d(x.unsqueeze(-2), [*grown, 0, 0]).squeeze(-2)
     else:
         name = "reflection" if mode == "reflect" else "replication"
-        x = getattr(aten, f"{name}_pad{len(widths)}d")(x, grown)
-    for axis, (before, after) in widths.items():
-        if not (statically_known_true(before >= 0) and statically_known_true(after >= 0)):
-            stop = x.shape[axis] + torch.sym_min(after, 0)
-            x = _slice(x, axis, torch.sym_max(-before, 0), stop)
+        x = getattr(aten, f"{name}_pad{len(cuts)}d")(x, grown)
+    for axis, (before, after) in cuts.items():
+        x = crop(x, axis, int(before), int(after))
     return x
 
 
@@ -136,7 +134,7 @@ def _border(
     return [edge.repeat(repeats)]
 
 
-def _slice(x: Tensor, axis: int, start: Size, stop: Size | None) -> Tensor:
+def _slice(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
     result: Tensor = aten.slice.Tensor(x, axis % x.dim(), start, stop)
     return result
 

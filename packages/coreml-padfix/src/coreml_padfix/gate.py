@@ -10,7 +10,7 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
 from core_dimorder import Finding
-from coreml_padfix.limits import BYTES, MAX_RANK
+from coreml_padfix.limits import BYTES, MAX_RANK, has_type
 from coreml_padfix.pads import Pad, why_not_native
 from coreml_padfix.rules.group_norm import why_too_deep
 from coreml_padfix.rules.padding import on_cpu, why_refused
@@ -53,7 +53,9 @@ def with_followers(program: ExportedProgram, on_the_cpu: Iterable[Node]) -> set[
 
 def _can_leave(node: Node) -> bool:
     value = node.meta.get("val")
-    return not is_number(node) and not (isinstance(value, Tensor) and value.dim() > MAX_RANK)
+    if isinstance(value, Tensor):
+        return value.dim() <= MAX_RANK and has_type(value.dtype)
+    return not is_number(node)
 
 
 def _can_enter(node: Node, program: ExportedProgram) -> bool:

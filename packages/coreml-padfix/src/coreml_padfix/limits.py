@@ -14,6 +14,11 @@ BYTES = (torch.int8, torch.uint8)
 Size = int | torch.SymInt
 
 
+def has_type(dtype: torch.dtype) -> bool:
+    """Whether coremltools converts tensors of `dtype`. It narrows those of 64 bits."""
+    return not dtype.is_floating_point or dtype in (torch.float16, torch.float32, torch.float64)
+
+
 def widest(mode: str, size: Any) -> Any:
     """The most that Core ML adds to one side of an axis, in reflect or replicate mode."""
     return size - 1 if mode == "reflect" else size

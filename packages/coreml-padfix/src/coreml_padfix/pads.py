@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coreml_padfix._upstream import aten_target, named_arguments
 from coreml_padfix.decompositions import by_axis
-from coreml_padfix.limits import BYTES, MAX_RANK, NATIVE_AXES, Size, pads_axis
+from coreml_padfix.limits import BYTES, MAX_RANK, NATIVE_AXES, Size, has_type, pads_axis
 
 aten = torch.ops.aten
 
@@ -35,7 +35,6 @@ _WITHOUT_CONVERTER = {
     aten.reflection_pad3d.default,
     aten.replication_pad3d.default,
 }
-_FLOATS = (torch.float16, torch.float32, torch.float64)
 _INT32 = torch.iinfo(torch.int32)
 
 
@@ -98,7 +97,7 @@ def why_unholdable(pad: Pad) -> str | None:
     x = pad.tensor
     if x.dim() > MAX_RANK:
         return f"Core ML holds tensors only up to rank {MAX_RANK}"
-    if x.is_floating_point() and x.dtype not in _FLOATS:
+    if not has_type(x.dtype):
         return f"Core ML has no {x.dtype}"
     if x.is_complex() and why_not_native(pad):
         return "coremltools has only its own pad for complex tensors"

@@ -6,7 +6,6 @@ pad(x, [-1, 2])                        ->  pad(x[..., 1:], [0, 2])
 pad(x, [0, n], "replicate")            ->  x[..., arange(size + n).clamp(0, size - 1)]
 """
 
-
 from torch.fx import Node
 
 from core_dimorder import Context, Refusal, Rewrite, Rule
