@@ -192,6 +192,13 @@ def zoo(session: nox.Session, target: str) -> None:
 
 
 @nox.session(default=False)
+def showcase(session: nox.Session) -> None:
+    """lowerbench's long tests that belong to no one target, such as the showcase."""
+    install(session, LOWERBENCH, also=(COREML, ARM))
+    pytest(session, f"{LOWERBENCH}/tests", "--target=none", "-m", "sweep and not vgf")
+
+
+@nox.session(default=False)
 @nox.parametrize("release", list(TORCH_FOR), ids=list(TORCH_FOR))
 def executorch(session: nox.Session, release: str) -> None:
     """Every package's tests on one supported ExecuTorch release."""
