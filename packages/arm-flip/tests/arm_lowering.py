@@ -150,7 +150,7 @@ def _node_names(program):
 
 
 @contextlib.contextmanager
-def _recording_tosa():
+def recording_tosa():
     """Keep each delegate's TOSA, by its nodes. The files that Arm dumps overwrite each other."""
     recorded, preprocess = {}, TOSABackend._preprocess
 
@@ -177,7 +177,7 @@ def lower(model, inputs, target, *, stock=False, quantizer="auto", checks=None, 
     shapes = options.pop("dynamic_shapes", None)
     program = torch.export.export(reference, inputs, dynamic_shapes=shapes)
     using = options.pop("using", executorch.exir.to_edge_transform_and_lower)
-    with tempfile.TemporaryDirectory() as folder, _recording_tosa() as tosa:
+    with tempfile.TemporaryDirectory() as folder, recording_tosa() as tosa:
         partitioner = make_partitioner(target, stock=stock, checks=checks, dump_to=folder)
         edge = using(program, partitioner=[partitioner], **options)
         cycles = sram = None

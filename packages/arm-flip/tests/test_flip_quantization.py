@@ -13,6 +13,7 @@ from arm_lowering import (
     quantize,
 )
 from executorch.backends.arm.quantizer import get_symmetric_a16w8_quantization_config
+from executorch.backends.arm.quantizer.arm_quantizer import get_uint8_io_quantization_config
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
@@ -139,3 +140,20 @@ def test_the_quantizer_reports_on_its_latest_model_loops_included():
     ]
     quantize(Calls(lambda m, x: x + x), (X,), quantizer)
     assert quantizer.findings == []
+
+
+def test_a_uint8_input_is_flipped_after_it_becomes_int8():
+    quantizer = make_quantizer(INT, stock=True).set_io(get_uint8_io_quantization_config())
+    model, x = Calls(lambda m, x: m.conv(x.flipud()), conv=conv()), X.abs()
+    lowered = lower(model, (x,), INT, quantizer=quantizer)
+    assert lowered.is_whole
+    assert lowered.tosa_operators["REVERSE"] == 1
+
+
+def test_the_rest_of_a_model_is_quantized_around_an_int64_flip():
+    model = Calls(lambda m, x, ids: (m.conv(x), ids.flip(0) + 1), conv=conv())
+    ids = torch.tensor([2**40, 7])
+    lowered = lower(model, (X, ids), U55)
+    assert lowered.delegates == 1
+    assert "aten.convolution.default" not in lowered.cpu_operators
+    assert lowered(X, ids)[1].tolist() == [8, 2**40 + 1]

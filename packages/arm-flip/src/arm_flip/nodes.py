@@ -14,8 +14,10 @@ aten = torch.ops.aten
 
 def operator_of(node: Node) -> Any:
     """The ATen overload that `node` calls, or None if it calls none."""
-    target = getattr(node.target, "_op", None) if not isinstance(node.target, OpOverload) else None
-    return next((op for op in (node.target, target) if isinstance(op, OpOverload)), None)
+    if isinstance(node.target, OpOverload):
+        return node.target
+    wrapped = getattr(node.target, "_op", None)  # An Edge operator
+    return wrapped if isinstance(wrapped, OpOverload) else None
 
 
 def is_flip(node: Node) -> bool:

@@ -83,7 +83,7 @@ class TOSAPartitioner(tosa.TOSAPartitioner):  # type: ignore[misc]
         spec = str(self.tosa_spec).replace("+u55", "")
         unrestricted.tosa_spec = TosaSpecification.create_from_string(spec)
         stock, any_axes = (
-            tosa.TOSAPartitioner._create_operator_support(each, containing_program, rejections)
+            super(TOSAPartitioner, each)._create_operator_support(containing_program, rejections)
             for each in (self, unrestricted)
         )
         return FlipSupport(self.tosa_spec, stock, any_axes, rejections)

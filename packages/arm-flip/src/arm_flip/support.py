@@ -69,4 +69,4 @@ def why_on_cpu(flip: Node, spec: TosaSpecification, reason: str | None) -> str:
     """Tell the user why `flip` was not delegated, given the `reason` that a check recorded."""
     if reason and "not marked as quantized" in reason:
         reason = f"it is not quantized, and {spec} has only integers"
-    return f"stays on the CPU: {reason or 'it is outside every partition'}"
+    return f"stays on the CPU: {reason or 'Arm gave up the partition that held it'}"

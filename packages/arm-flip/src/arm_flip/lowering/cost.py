@@ -4,6 +4,7 @@ On an Ethos-U it is Vela's own estimate, which takes a millisecond or two. No fo
 the same transpose costs from 0.4 to 800 cycles an element, by shape and by accelerator.
 """
 
+import argparse
 import functools
 import math
 from dataclasses import dataclass
@@ -50,17 +51,22 @@ def _cycles(tosa: bytes, flags: tuple[str, ...]) -> float:
 @functools.lru_cache(maxsize=8)
 def _configure(flags: tuple[str, ...]) -> _Vela:
     """Settings for Vela's core. Its command line would print a report and write files."""
-    given = dict(flag.removeprefix("--").split("=", 1) for flag in flags if "=" in flag)
-    ini = Path(architecture_features.CONFIG_FILES_PATH, given["config"])
-    ini = ini if ini.is_file() else Path(given["config"])
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", action="append", type=_find_config)
+    parser.add_argument("--accelerator-config", type=str.lower)
+    parser.add_argument("--system-config")
+    parser.add_argument("--memory-mode")
+    parser.add_argument("--arena-cache-size", type=int)
+    parser.add_argument("--optimise", default="Performance")
+    given, _ = parser.parse_known_args(" ".join(flags).split())
     architecture = architecture_features.ArchitectureFeatures(
-        vela_config_files=[str(ini)],
-        accelerator_config=given["accelerator-config"],
-        system_config=given["system-config"],
-        memory_mode=given["memory-mode"],
+        vela_config_files=list(map(str, given.config)),
+        accelerator_config=given.accelerator_config,
+        system_config=given.system_config,
+        memory_mode=given.memory_mode,
         max_blockdep=architecture_features.ArchitectureFeatures.MAX_BLOCKDEP,
         verbose_config=False,
-        arena_cache_size=int(given["arena-cache-size"]) if "arena-cache-size" in given else None,
+        arena_cache_size=given.arena_cache_size,
     )
     system = [
         "[architecture]",
@@ -69,14 +75,20 @@ def _configure(flags: tuple[str, ...]) -> _Vela:
         "[vela]",
         f"system_config_name={architecture.system_config}",
         f"memory_mode_name={architecture.memory_mode}",
-        ini.read_text(encoding="utf-8"),
+        *(path.read_text(encoding="utf-8") for path in given.config),
     ]
     options = [
         "[compiler]",
         "output_format=Raw",
         "[scheduler]",
-        f"optimize={given.get('optimise', 'Performance')}",
+        f"optimize={given.optimise}",
         f"arena_size_limit={architecture.arena_cache_size}",
     ]
-    family = given["accelerator-config"].lower().split("-")[1]
+    family = given.accelerator_config.split("-")[1]
     return _Vela(f"Ethos{family.upper()}", "\n".join(system), "\n".join(options) + "\n")
+
+
+def _find_config(name: str) -> Path:
+    """`Arm/vela.ini` names a file that ships with Vela. Anything else is a path."""
+    shipped = Path(architecture_features.CONFIG_FILES_PATH, name)
+    return shipped if shipped.is_file() else Path(name)

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from executorch.exir.pass_base import ExportPass
-
-from arm_flip._upstream import exir_ops
+from arm_flip._upstream import arm_passes, exir_ops
 from arm_flip.nodes import aten
 from arm_flip.rules.movement import DEQUANTIZE, QUANTIZE
 
@@ -15,13 +13,15 @@ _QUANTIZE_FOR = {
 }
 
 
-class DecomposeFlipPass(ExportPass):  # type: ignore[misc]
+class DecomposeFlipPass(arm_passes.ArmPass):  # type: ignore[misc]
     """Turn a flip of several axes into one-axis flips, and drop a flip of none.
 
     It takes an ATen or an Edge graph. The new flips share the quantization parameters of the old
     one: through their metadata, and through a quantize and dequantize between each two where the
     graph still spells those out.
     """
+
+    _passes_required_after = frozenset[type]()
 
     def call_operator(self, op: Any, args: Any, kwargs: Any, meta: Any) -> Any:
         call = super().call_operator

@@ -1,7 +1,9 @@
 """The forms that a region can take, and the graph edit that gives it one.
 
-layout    permute -> flip(H) -> permute   becomes   flip(axis 1), on the NHWC tensor itself
-merged    flip(H, W) of (N, H, W, C)      becomes   flip(axis 2) of a view (1, N, H * W, C)
+A form is a layout, and a choice of whether to merge axes:
+
+    permute -> flip(H) -> permute   becomes   flip(axis 1), on the NHWC tensor itself
+    flip(H, W) of (N, H, W, C)      becomes   flip(axis 2) of a view (1, N, H * W, C)
 """
 
 import itertools
@@ -39,17 +41,17 @@ class Form:
 
 def forms(region: Region, target: Target) -> list[Form]:
     """The forms worth pricing. The first keeps the region's layout."""
-    own: Layout = tuple(range(rank(region.members[0])))
+    own = tuple(range(rank(region.members[0])))
     needed = {axis for node in region.members for axis in _axes_in_use(node)}
-    layouts = [own, *(port.layout for port in (*region.sources, *region.sinks))]
+    layouts: list[Layout] = [own, *(port.layout for port in (*region.sources, *region.sinks))]
     if target.vela_flags:
         # An Ethos-U works along the last axis, so a flip with little behind it wastes the NPU.
-        flipped = {
-            axis for node in filter(is_marked, region.members) for axis in flipped_axes(node)
-        }
-        *front, before_last, last = [None, None, None, *sorted(needed)][-max(4, len(needed)) :]
+        # Try the last two axes swapped, and the flipped axes in front.
+        *front, before_last, last = [None] * (4 - len(needed)) + sorted(needed)
         layouts.append((*front, last, before_last))
-        layouts.append(tuple(sorted(own, key=lambda axis: (axis in needed, axis not in flipped))))
+        flips = filter(is_marked, region.members)
+        flipped = {axis for flip in flips for axis in flipped_axes(flip)}
+        layouts.append(tuple(sorted(own, key=lambda a: (a in needed, a not in flipped))))
     usable = [each for each in dict.fromkeys(layouts) if each and needed <= set(each)] or [own]
     merges = (False, True) if target.vela_flags else (False,)
     return [Form(layout, merged) for layout in usable for merged in merges]

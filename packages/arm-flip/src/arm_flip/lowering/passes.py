@@ -20,6 +20,9 @@ from arm_flip.lowering.target import META_KEY, Target, is_marked
 from arm_flip.lowering.visitor import reverse_operator
 from arm_flip.nodes import flipped_axes
 
+# A sketch is not the real delegate, so a form must save this share to replace the present one.
+_MARGIN = 0.02
+
 
 def _marked_flips(module: GraphModule) -> list[Node]:
     return list(filter(is_marked, module.graph.find_nodes(op="call_function", target=FLIP)))
@@ -36,12 +39,13 @@ def price(region: Region, form: Form | None, target: Target) -> float:
 
 def cheapest_form(region: Region, target: Target) -> Form | None:
     """The form to give `region`, or None if it is legal and none is cheaper."""
-    options: list[Form | None] = [*forms(region, target)]
+    prices: dict[Form | None, float] = {}
     if all(target.accepts_flip(node) for node in region.members if is_marked(node)):
-        options.insert(0, None)
-        if math.isinf(price(region, None, target)):
+        prices[None] = price(region, None, target) * (1 - _MARGIN)
+        if math.isinf(prices[None]):  # Vela rejects the sketch, so there is nothing to compare.
             return None
-    return min(options, key=lambda form: price(region, form, target))
+    prices |= {form: price(region, form, target) for form in forms(region, target)}
+    return min(prices, key=prices.__getitem__)
 
 
 class ChooseFlipLayoutPass(ExportPass):  # type: ignore[misc]

@@ -100,11 +100,16 @@ def is_layer(node: Node) -> bool:
     return _tosa_name(node) in _LAYERS
 
 
-def ends_a_layer(node: Node) -> bool:
-    """Whether `node` is a convolution or the like, or a rescale or activation that joins one."""
+def layer_ended_by(node: Node) -> Node | None:
+    """The convolution or the like that `node` is, or that it joins as a rescale or activation."""
     while _is_elementwise(node) and len(data_operands(node)) == len(operand(node).users) == 1:
         node = operand(node)
-    return is_layer(node)
+    return node if is_layer(node) else None
+
+
+def dense_weight(layer: Node) -> Node | None:
+    """The (outputs, height, width, inputs) weight of `layer`, if it is a plain convolution."""
+    return layer.all_input_nodes[1] if _tosa_name(layer) == "CONV2D" else None
 
 
 def _tosa_name(node: Node) -> str:
@@ -129,7 +134,7 @@ def _is_movable(node: Node) -> bool:
         return False
     if _tosa_name(node) == "RESCALE" and len(node.args[2]) > 1:  # type: ignore[arg-type]
         return False  # Its scales run along the last axis.
-    return not ends_a_layer(node)
+    return layer_ended_by(node) is None
 
 
 def _connected(start: Node, joins: Callable[[Node, Node], bool]) -> set[Node]:

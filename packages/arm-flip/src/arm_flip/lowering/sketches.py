@@ -8,7 +8,7 @@ depends only on operators, shapes and types, so the stand-ins carry no real weig
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import tosa_serializer as ts
@@ -25,13 +25,15 @@ from arm_flip.lowering.regions import (
     Port,
     Region,
     data_operands,
-    ends_a_layer,
+    dense_weight,
     is_layer,
+    layer_ended_by,
 )
 from arm_flip.nodes import arguments, dtype, flipped_axes, operand, rank, shape
 
 # The stand-ins are told apart by these targets. Neither is ever called.
 _LAYER, _ELEMENTWISE = torch.conv2d, torch.neg
+# A stand-in has no more channels than this on its far side, so that it is quick to compile.
 _FAR_CHANNELS = 8
 
 
@@ -71,17 +73,27 @@ def _fits_a_layer(node: Node) -> bool:
     return rank(node) == 4 and dtype(node) in (torch.int8, torch.int16)
 
 
-def _call(target: Any, source: Node, sizes: Sequence[int]) -> Node:
-    node = source.graph.call_function(target, (source,))
+def _call(target: Any, source: Node, sizes: Sequence[int], *settings: int) -> Node:
+    node = source.graph.call_function(target, (source, *settings))
     node.meta["val"] = _blank(source, sizes)
     return node
 
 
+def _geometry(layer: Node) -> tuple[int, int, int, int]:
+    """The outputs, kernel height, kernel width and inputs of the stand-in for `layer`."""
+    weight = dense_weight(layer)
+    outputs, height, width, inputs = (
+        shape(weight) if weight else (_FAR_CHANNELS, 1, 1, _FAR_CHANNELS)
+    )
+    return min(outputs, _FAR_CHANNELS), height, width, min(inputs, _FAR_CHANNELS)
+
+
 def _stand_in_for_producer(graph: Graph, node: Node) -> Node:
     source = graph.placeholder(node.name)
-    if ends_a_layer(node) and _fits_a_layer(node):
-        source.meta["val"] = _blank(node, (*shape(node)[:-1], _FAR_CHANNELS))
-        return _call(_LAYER, source, shape(node))
+    if (layer := layer_ended_by(node)) and _fits_a_layer(node):
+        _, *kernel, inputs = _geometry(layer)
+        source.meta["val"] = _blank(node, (*shape(node)[:-1], inputs))
+        return _call(_LAYER, source, shape(node), *kernel)
     source.meta["val"] = _blank(node, shape(node))
     return source if node.op == "placeholder" else _call(_ELEMENTWISE, source, shape(node))
 
@@ -89,8 +101,9 @@ def _stand_in_for_producer(graph: Graph, node: Node) -> Node:
 def _stand_in_for_users(copy: Node, users: list[Node]) -> Node:
     if any(user.op == "output" for user in users):
         return copy
-    if any(map(is_layer, users)) and _fits_a_layer(copy):
-        return _call(_LAYER, copy, (*shape(copy)[:-1], _FAR_CHANNELS))
+    if (layer := next(filter(is_layer, users), None)) and _fits_a_layer(copy):
+        outputs, *kernel, _ = _geometry(layer)
+        return _call(_LAYER, copy, (*shape(copy)[:-1], outputs), *kernel)
     return _call(_ELEMENTWISE, copy, shape(copy))
 
 
@@ -151,10 +164,11 @@ class _Writer:
         kind = map_dtype(dtype(node))
         total = ts.DType.INT32 if kind == ts.DType.INT8 else ts.DType.INT48
         outputs, inputs = shape(node)[-1], shape(operand(node))[-1]
-        weight = self._constant(ts.DType.INT8, 1, (outputs, 1, 1, inputs))
+        _, height, width = cast(tuple[Node, int, int], node.args)
+        weight = self._constant(ts.DType.INT8, 1, (outputs, height, width, inputs))
         zeros = [self._constant(kind, 0), self._constant(ts.DType.INT8, 0)]
         operands = [x, weight, self._constant(total, 0, (outputs,)), *zeros]
-        geometry = ([0, 0, 0, 0], [1, 1], [1, 1], False, total)
+        geometry = ([0, height - 1, 0, width - 1], [1, 1], [1, 1], False, total)
         return self._rescale(
             node, self._add(node, "CONV2D", operands, *geometry, kind=total), total
         )

@@ -16,7 +16,7 @@ from executorch.backends.arm import constants  # noqa: F401  (defines the quanti
 from torch import Tensor
 from torch.fx import Node
 
-from arm_flip.nodes import operand
+from arm_flip.nodes import dtype, operand
 
 Move = Callable[[Tensor], Tensor]
 
@@ -27,7 +27,8 @@ DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 def moved_by(node: Node, move: Move) -> dict[Node, partial[Any]]:
     """The replacements that make `node` compute `move` of its first operand."""
     source, users = operand(node), list(node.users)
-    if source.target is DEQUANTIZE:
+    # A model may take uint8 inputs, but TOSA has no uint8 inside a graph.
+    if source.target is DEQUANTIZE and dtype(operand(source)) != torch.uint8:
         if _quantize_like(users, source):
             return {user: partial(move, operand(source)) for user in users}
         return {node: partial(lambda q: _call_like(source, move(q)), operand(source))}
