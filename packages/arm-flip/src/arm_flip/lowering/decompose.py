@@ -27,7 +27,7 @@ class DecomposeFlipPass(arm_passes.ArmPass):  # type: ignore[misc]
         call = super().call_operator
         if op not in (aten.flip.default, exir_ops.edge.aten.flip.default):
             return call(op, args, kwargs, meta)
-        value, dims = (*args, *kwargs.values())
+        value, dims = args[0], kwargs["dims"] if kwargs else args[1]
         source = value.node
         for index, dim in enumerate(dims):
             if index and source.target in _QUANTIZE_FOR:

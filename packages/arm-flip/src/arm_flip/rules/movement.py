@@ -24,7 +24,7 @@ QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
 DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 
 
-def moved_by(node: Node, move: Move) -> dict[Node, partial[Any]]:
+def moved_by(node: Node, move: Callable[[Any], Tensor]) -> dict[Node, partial[Any]]:
     """The replacements that make `node` compute `move` of its first operand."""
     source, users = operand(node), list(node.users)
     # A model may take uint8 inputs, but TOSA has no uint8 inside a graph.

@@ -24,7 +24,7 @@ from core_dimorder import Context, Refusal, Rewrite, Rule
 
 
 def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return x.flip(axes) if axes else x
+    return x.flip(list(axes)) if axes else x
 
 
 def rotate(x: Tensor, turns: int, first: int, second: int) -> Tensor:

@@ -198,7 +198,7 @@ def _windows_are_even(given: dict[str, Any], axis: int, size: int, kernel: int) 
     if padding == "same":
         return bool(span % 2 == 0)
     padded = size + 2 * (0 if padding == "valid" else padding)
-    return stride == 1 or (isinstance(size, int) and (padded - span - 1) % stride == 0)
+    return bool(stride == 1 or (isinstance(size, int) and (padded - span - 1) % stride == 0))
 
 
 def _convolution(node: Node) -> Symmetries:
