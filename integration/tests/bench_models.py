@@ -1,5 +1,12 @@
 """Small models that each show lowerbench one thing. The tests run this file as a suite."""
 
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import OrderedDict
+
 import torch
 from torch import nn
 
@@ -27,9 +34,17 @@ def plain(model, x):
     return model.second(model.first(x).relu())
 
 
-def split(model, x):
-    """No backend here takes a running maximum, so it cuts the graph in two."""
-    return model.second(torch.topk(model.first(x), 3, dim=3).values.atan())
+class Ranking(nn.Module):
+    """Core ML rejects the scaled sum, and the other backends the top-k."""
+
+    def forward(self, x):
+        top = torch.topk(x, 3, dim=3).values
+        return torch.add(top, top, alpha=2)
+
+
+def split():
+    parts = OrderedDict(first=nn.Conv2d(3, 4, 1), ranking=Ranking(), last=nn.Conv2d(4, 4, 1))
+    return nn.Sequential(parts).eval(), (torch.randn(1, 3, 8, 6),)
 
 
 def scaled(model, x):
@@ -63,6 +78,16 @@ class Stateful(nn.Module):
         return self.total + x
 
 
+class Siamese(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Sequential(nn.Conv2d(3, 4, 1, bias=False), nn.BatchNorm2d(4))
+        nn.init.constant_(self.branch[1].bias, 3)
+
+    def forward(self, x):
+        return self.branch(x) + self.branch(x * x)
+
+
 def keywords():
     return Keywords().eval(), {"x": torch.randn(4, 6), "repeats": 3, "gain": torch.randn(6)}
 
@@ -77,18 +102,49 @@ def depth_pad():
     return module.eval(), torch.randn(1, 3, 4, 5, 6)
 
 
-def raises():
-    raise ValueError("no such checkpoint")
-
-
 MODELS = {
     "plain": of(plain),
-    "split": of(split),
+    "split": split,
     "channels_last": of(scaled, torch.channels_last),
     "flip": of(lambda model, x: model.second(model.first(x).flip(3))),
     "branching": of(branching),
     "keywords": keywords,
     "stateful": lambda: (Stateful().eval(), torch.randn(4, 6)),
+    "siamese": lambda: (Siamese().eval(), torch.rand(1, 3, 8, 6)),
     "dynamic": dynamic,
     "depth_pad": depth_pad,
 }
+
+
+def in_worker(action):
+    """A model that exports well, and then does `action` in each process that lowers it."""
+
+    def build():
+        os.register_at_fork(after_in_child=action)
+        return of(plain)()
+
+    return build
+
+
+def hang():
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    time.sleep(600)
+
+
+def missing_checkpoint():
+    raise FileNotFoundError("best.ckpt")
+
+
+FAULTS = {
+    "aborts": in_worker(os.abort),
+    "killed": in_worker(lambda: os.kill(os.getpid(), signal.SIGKILL)),
+    "exhausts_memory": lambda: torch.empty(2**60, dtype=torch.uint8),
+    "unexportable": of(rejected_by_export),
+    "raises": missing_checkpoint,
+    "flipped": of(lambda model, x: x.flip(2) if torch.compiler.is_exporting() else x),
+    "nan": of(lambda model, x: (x - 100).log()),
+    "no_output": of(lambda model, x: x[:, :0]),
+    "last": of(plain),
+}
+
+HANGS = {"first": of(plain), "hangs": in_worker(hang)}

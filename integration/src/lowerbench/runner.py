@@ -7,6 +7,7 @@ import contextlib
 import os
 import signal
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -68,6 +69,8 @@ def run(jobs: Sequence[Job], settings: Settings, output: Path, arguments: Sequen
 def _session(jobs: Sequence[Job], settings: Settings, folder: Folder, scratch: Path) -> Any:
     # A thread pool does not survive a fork, and --jobs is the way to use more cores.
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    # VGF's compiler is a program in this environment, which need not be activated.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     from lowerbench import session
 
     return session.run(jobs, settings, folder, scratch)

@@ -31,7 +31,7 @@ from lowerbench.report.format import VARIANTS, Failure, Result
 from lowerbench.settings import Settings
 from lowerbench.sources import Source
 from lowerbench.targets.base import Target
-from lowerbench.trial import ARGUMENTS, Trial, stopped_at
+from lowerbench.trial import Trial, stopped_at
 from lowerbench.workers import Clock, Ended, Task, supervise
 
 Event = Planned | Progress | Rejected | Result
@@ -164,7 +164,7 @@ class _Session:
             )
             latest[log] = result
             trial = Trial(subject, self.targets[blank.target], result, pte)
-            return Task(log, partial(trial.run, self.scratch / pte.name), log)
+            return Task(log, partial(trial.run, self._arguments(blank)), log)
 
         tasks = map(start, _blank_results(job))
         for log, message in supervise(tasks, jobs=width, timeout=self.settings.timeout):
@@ -178,7 +178,7 @@ class _Session:
         return result.accuracy is not None and self._arguments(result).exists()
 
     def _arguments(self, result: Result) -> Path:
-        return self.scratch / str(result.pte) / ARGUMENTS
+        return self.scratch / f"{file_stem(result.model)}.{result.target}.{result.variant}.pt"
 
     def time(self, results: Sequence[Result]) -> Iterator[Event]:
         model, target = results[0].model, self.targets[results[0].target]
@@ -226,7 +226,7 @@ def _rejection(source: Source, error: BaseException) -> Rejected:
 
 def _conclude(result: Result, ended: Ended, log: Path) -> Result:
     """The result of a trial, given the last one that it yielded and how its process ended."""
-    if not ended.cause or (result.failure is None and result.status == "ok"):
+    if not ended.cause or result.accuracy:
         return result
     stage = result.failure.stage if result.failure else "lower"
     cause = ended.cause

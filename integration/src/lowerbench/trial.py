@@ -1,12 +1,14 @@
 """One lowering, from the exported program to its result: quantize, lower, inspect, run, compare."""
 
-import os
+import contextlib
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.exir import ExecutorchProgramManager
+from executorch.exir.schema import ExecutionPlan
 from msgspec.structs import replace
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
@@ -21,9 +23,6 @@ from lowerbench.models.model import call_each, evaluate, restoring_buffers
 from lowerbench.models.subject import Subject, export_like
 from lowerbench.report.format import Accuracy, Failure, Finding, Result, Status
 from lowerbench.targets.base import Target
-
-# The file in a trial's scratch folder that holds the arguments to time the program with.
-ARGUMENTS = "arguments.pt"
 
 _STATUS_IF_STOPPED: dict[str, Status] = {
     "inspect": "unverified",
@@ -49,16 +48,16 @@ class Trial:
         self._fixed = result.variant == "fixed"
         self._quantized: accuracy.Outputs | None = None
 
-    def run(self, scratch: Path) -> Iterator[Result]:
-        # Toolchains write into the working directory.
-        scratch.mkdir()
-        os.chdir(scratch)
-        try:
-            yield from self._stages()
-        except UnverifiableError as error:
-            yield stopped_at(self._result, "compare", str(error))
+    def run(self, arguments_file: Path) -> Iterator[Result]:
+        """If the program can be timed here, the arguments to do so with go in `arguments_file`."""
+        # Toolchains write into the working directory, and their files are as large as the model.
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            try:
+                yield from self._stages(arguments_file)
+            except UnverifiableError as error:
+                yield stopped_at(self._result, "compare", str(error))
 
-    def _stages(self) -> Iterator[Result]:
+    def _stages(self, arguments_file: Path) -> Iterator[Result]:
         target, program = self._target, self._subject.program
         findings: list[core_dimorder.Finding] = []
         if target.entry.quantized and not self._subject.is_quantized:
@@ -95,7 +94,7 @@ class Trial:
             runtime.away_from_forks(runtime.try_loading, pte, threads)
             yield self._stage("run")
             if target.settings.latency and target.latency_kind():
-                torch.save(calls[0], ARGUMENTS)
+                torch.save(calls[0], arguments_file)
             outputs = runtime.away_from_forks(runtime.execute, pte, threads, calls)
 
         yield self._stage("compare")
@@ -132,7 +131,7 @@ class Trial:
             latency=estimate,
         )
 
-    def _note_layouts(self, plan: Any, skip: int) -> None:
+    def _note_layouts(self, plan: ExecutionPlan, skip: int) -> None:
         inputs = [plan.values[index].val for index in plan.inputs]
         outputs = [plan.values[index].val for index in plan.outputs[skip:]]
         self._update(

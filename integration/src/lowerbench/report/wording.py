@@ -144,7 +144,9 @@ def findings(result: Result) -> list[str]:
     """One line for each thing that a rule did at one source line, however often."""
     groups: dict[tuple[object, ...], list[Finding]] = {}
     for found in result.findings:
-        key = (found.rule, found.kind, found.operator, found.reason, found.file, found.line)
+        # A violation's operator goes on with its name in the MIL, which differs every time.
+        operator = found.operator.split(" ")[0] if found.kind == "violation" else found.operator
+        key = (found.rule, found.kind, operator, found.reason, found.file, found.line)
         groups.setdefault(key, []).append(found)
     lines = []
     for first, *repeats in groups.values():
@@ -184,7 +186,8 @@ def figures(result: Result) -> Iterator[tuple[str, str]]:
 
 def _located(file: str, line: int | None, module: str, operator: str, count: int) -> str:
     source = f"{PurePath(file).name}:{line}" if file else ""
-    return " ".join(filter(None, (source, module, operator, f"x{count}" if count > 1 else "")))
+    times = f"x{count}" if count > 1 else ""
+    return " ".join(filter(None, (source, module and f"({module})", operator, times)))
 
 
 def _milliseconds(value: float) -> str:

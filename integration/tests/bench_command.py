@@ -1,0 +1,67 @@
+"""Call the `lowerbench` command from a test."""
+
+import contextlib
+import importlib
+import io
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowerbench.cli import main
+
+HERE = Path(__file__).parent
+SCRIPT = HERE / "bench_models.py"
+SAMPLE = HERE / "reports" / "version-1.json"
+COMMAND = [sys.executable, "-m", "lowerbench"]
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+    folder: Path | None = None
+
+    @property
+    def report(self):
+        return json.loads((self.folder / "report.json").read_text())
+
+    def result(self, model, target="portable", variant="fixed"):
+        (found,) = (
+            result
+            for result in self.report["results"]
+            if result["model"].endswith((model, f"[{model}]"))
+            and (result["target"], result["variant"]) == (target, variant)
+        )
+        return found
+
+    def error(self):
+        """The one message of a command that was given bad input."""
+        assert self.code == 2, self.out + self.err
+        assert "Traceback" not in self.err
+        (message,) = (line for line in self.err.splitlines() if "lowerbench: error" in line)
+        return message
+
+
+def lowerbench(*arguments):
+    out, err = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code
+    return Finished(code, out.buffer.getvalue().decode(), err.getvalue())
+
+
+def run(folder, *arguments, targets=("portable",), latency=False):
+    """`lowerbench run`, forked from this process so that the tests pay for torch's import once."""
+    importlib.import_module("lowerbench.session")
+    options = [f"--target={name}" for name in targets] + ([] if latency else ["--no-latency"])
+    finished = lowerbench("run", *arguments, *options, "-o", folder)
+    finished.folder = folder
+    return finished
+
+
+def member(name, suite="MODELS"):
+    return f"{SCRIPT}:{suite}[{name}]"

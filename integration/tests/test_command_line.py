@@ -1,0 +1,114 @@
+"""Usage, and the advice on installing."""
+
+import json
+import shlex
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+from bench_command import HERE, SAMPLE, SCRIPT, lowerbench
+
+from lowerbench.install import install_command
+from lowerbench.options import build_parser
+
+CHECKOUT = HERE.parent.parent
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--help"],
+        ["run", "--help"],
+        ["run", "-t", "x"],
+        ["run", "x.py"],
+        ["targets"],
+        ["show", SAMPLE],
+    ],
+    ids=lambda arguments: " ".join(map(str, arguments))[:12],
+)
+def test_what_lowers_nothing_imports_no_torch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "lowerbench", *arguments]
+    lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "lowerbench.cli" in imported
+    assert not imported & {"torch", "numpy", "executorch"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "give a command"),
+        (["run", "--target", "ethos55"], "Did you mean ethos-u55?"),
+        (["run", "--jobs", "0"], "--jobs"),
+        (["run", "--atol", "nan"], "not a number"),
+        (["run", "--min-coverage", "150"], "above 100%"),
+        (["run", "--input-shape", "1x0"], "not a shape"),
+        (["run", "--fast"], "unrecognized arguments: --fast"),
+        (["run", "--images", HERE], "holds no image"),
+        (["run", SCRIPT, "-o", SCRIPT], "cannot write to"),
+    ],
+)
+def test_bad_usage_gives_one_message(arguments, words):
+    assert words in lowerbench(*arguments).error()
+
+
+@pytest.mark.parametrize("text", ["1x3x8x6", "1,3,8,6", "(1, 3, 8, 6)", "1 3 8 6"])
+def test_shapes_are_read_as_people_write_them(text):
+    assert build_parser().parse_args(["run", "--input-shape", text]).input_shape == [(1, 3, 8, 6)]
+
+
+@pytest.mark.parametrize("text", ["90", "90%", "0.9"])
+def test_a_share_is_a_percentage_or_a_fraction(text):
+    assert build_parser().parse_args(["run", "--min-coverage", text]).min_coverage == 0.9
+
+
+def test_a_missing_add_on_gives_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "arm_flip", None)
+    command = install_command("arm-flip")
+    assert lowerbench("run", "--target", "ethos-u85").error().endswith(command)
+    listing = lowerbench("targets").out
+    assert command in listing
+    assert listing.count("needs arm-flip") == 7
+
+
+@pytest.fixture
+def advice(tmp_path, monkeypatch):
+    """The words of the advice, had pip installed lowerbench from `origin`."""
+
+    def words(origin):
+        if origin:
+            (tmp_path / "direct_url.json").write_text(json.dumps(origin))
+        monkeypatch.setattr(metadata, "distribution", lambda _: metadata.PathDistribution(tmp_path))
+        command = shlex.split(install_command("arm-flip"))
+        assert command[:4] == [sys.executable, "-m", "pip", "install"]
+        return command[4:]
+
+    return words
+
+
+def test_advice_after_a_git_install_names_the_same_commit(advice):
+    vcs = {"vcs": "git", "commit_id": "abc123"}
+    assert advice({"url": "file:///kit", "vcs_info": vcs, "subdirectory": "integration"}) == [
+        "git+file:///kit@abc123#subdirectory=packages/core-dimorder",
+        "git+file:///kit@abc123#subdirectory=packages/arm-flip",
+    ]
+
+
+def test_advice_after_an_install_from_a_checkout_names_its_folders(advice):
+    assert advice({"url": (CHECKOUT / "integration").as_uri(), "dir_info": {}}) == [
+        str(CHECKOUT / "packages" / name) for name in ("core-dimorder", "arm-flip")
+    ]
+
+
+def test_advice_after_a_wheel_install_names_the_wheels_beside_it(advice, tmp_path):
+    (tmp_path / "my dist").mkdir()
+    names = ("lowerbench", "core_dimorder", "arm_flip")
+    wheels = [tmp_path / "my dist" / f"{name}-0.1.0-py3-none-any.whl" for name in names]
+    for wheel in wheels:
+        wheel.touch()
+    assert advice({"url": wheels[0].as_uri(), "archive_info": {}}) == list(map(str, wheels[1:]))
+
+
+def test_advice_is_never_a_bare_name(advice):
+    assert all("/packages/" in word for word in advice(None))
