@@ -104,16 +104,8 @@ def core_ml():
     return CoreMLPartitioner(lower_full_graph=True)
 
 
-def tosa():
-    pytest.importorskip("tosa_serializer")
-    from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
-    from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
-
-    return TOSAPartitioner(TosaCompileSpec("TOSA-1.0+FP"))
-
-
 @pytest.mark.parametrize("later", [False, True], ids=["at once", "to_backend"])
-@pytest.mark.parametrize("make", [takes_every_node, core_ml, tosa])
+@pytest.mark.parametrize("make", [takes_every_node, core_ml])
 def test_any_other_backend_gets_contiguous_tensors_with_the_copies_outside(make, later):
     model = Calls(lambda body, x: body(last(x.contiguous())), network())
     program = export(model, image())
@@ -128,6 +120,23 @@ def test_any_other_backend_gets_contiguous_tensors_with_the_copies_outside(make,
     assert [finding.module for finding in edge.findings] == ["part0.0", "part0.2"]
     pte = Pte(edge)
     assert pte.kernels == ["_to_dim_order_copy"] * 2
+    assert pte.dim_orders("inputs") == pte.dim_orders("outputs") == [NHWC]
+
+
+def test_an_arm_delegate_is_lowered_for_the_layouts_that_it_is_called_with():
+    """lowerbench's tests check the numbers of such a program, on the TOSA reference model."""
+    pytest.importorskip("tosa_serializer")
+    from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+    from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+
+    partitioner = TOSAPartitioner(TosaCompileSpec("TOSA-1.0+FP"))
+    edge = to_edge_transform_and_lower(export(network(), image()), partitioner=[partitioner])
+    ((_, lowered, _),) = get_lowered_submodules(edge.exported_program().graph_module)
+    graph = lowered.original_module.graph
+    ends = [graph.find_nodes(op="placeholder")[-1], *graph.output_node().args[0]]
+    assert [node.meta["val"].dim_order() for node in ends] == [NHWC, NHWC]
+    pte = Pte(edge)
+    assert pte.kernels == []
     assert pte.dim_orders("inputs") == pte.dim_orders("outputs") == [NHWC]
 
 

@@ -65,7 +65,8 @@ def to_edge_transform_and_lower(
             partitioner.get(name, []) if isinstance(partitioner, dict) else partitioner or []
         )
         if partitioners[name] and not skips_dim_order(compile_config):
-            partitioners[name][0] = method.stand_in_for(partitioners[name][0])
+            first, *others = partitioners[name]
+            partitioners[name][0] = method.stand_in_for(first, is_last=not others)
         if partitioners[name] and (passes[name] or has_layouts):
             passes[name].append(_PrepareForPartitioning(method, partitioners[name][0]))
 

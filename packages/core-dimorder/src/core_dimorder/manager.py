@@ -17,10 +17,10 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from core_dimorder import _upstream
 from core_dimorder.findings import Finding
+from core_dimorder.layout.absorption import AbsorbingPartitioner, can_absorb
 from core_dimorder.layout.boundary import Boundary, user_outputs
 from core_dimorder.layout.placement import place_in_graph, place_in_program, without_layouts
 from core_dimorder.layout.rewrite import declare_channels_last_3d
-from core_dimorder.layout.xnnpack import AbsorbingPartitioner, is_xnnpack
 
 
 @dataclass
@@ -36,9 +36,9 @@ class Method:
     #: The fingerprint of the graph in which `copies` were placed.
     placed_in: int | None = None
 
-    def stand_in_for(self, partitioner: Partitioner) -> Partitioner:
-        absorbs = self.has_layouts and is_xnnpack(partitioner)
-        return AbsorbingPartitioner(partitioner) if absorbs else partitioner
+    def stand_in_for(self, partitioner: Partitioner, *, is_last: bool) -> Partitioner:
+        absorbs = self.has_layouts and can_absorb(partitioner)
+        return AbsorbingPartitioner(partitioner, is_last=is_last) if absorbs else partitioner
 
     def prepare(self, program: ExportedProgram, partitioner: Partitioner) -> ExportedProgram:
         """The form of `program` that `partitioner` may see."""
@@ -89,7 +89,7 @@ class LayoutProgramManager(EdgeProgramManager):
         partitioners = dict(given)
         programs = {name: self.exported_program(name) for name in methods}
         for name in methods.keys() & given.keys():
-            partitioners[name] = methods[name].stand_in_for(given[name])
+            partitioners[name] = methods[name].stand_in_for(given[name], is_last=True)
             programs[name] = methods[name].prepare(programs[name], partitioners[name])
         contiguous = copy.copy(self)
         _upstream.set_programs(contiguous, programs)

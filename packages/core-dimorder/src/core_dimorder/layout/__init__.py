@@ -2,7 +2,7 @@
 
 ATen     boundary     record the layouts of the inputs and outputs
          contiguous   make everything contiguous, so that partitioners see nothing else
-Edge     xnnpack      hand XNNPACK the boundary copies that it can make for free
+Edge     absorption   hand a delegate the boundary copies that it can make for free
          kernels -> plan -> cut -> rewrite
                       choose what runs in channels_last on the CPU, and insert the copies
 """

@@ -52,7 +52,7 @@ def _cause(node: Node, tensor: Node, last: str) -> tuple[Node, str]:
         if tensor in node.args:
             inner = next(iter(delegates.inner_input(node, tensor).users), node)
         else:
-            inner = producer_of(delegates.inner_outputs(node)[tensor.args[1]])
+            inner = producer_of(delegates.inner_output(tensor))
         backend = delegates.lowered_module(node).backend_id
         return inner, f"{backend} takes and gives contiguous tensors"
     if node.target in kernels.ELEMENTWISE and not kernels.shared_operands(node):

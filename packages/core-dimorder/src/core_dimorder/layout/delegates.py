@@ -10,6 +10,8 @@ from core_dimorder.layout.boundary import RULE, user_inputs, user_outputs
 from core_dimorder.layout.strides import Layout, declared_layout, tensor_of
 
 XNNPACK = "XnnpackBackend"
+# The key of a node's metadata under which a partitioner names its partition.
+TAG = "delegation_tag"
 
 
 def lowered_module(call: Node) -> Any:
@@ -21,9 +23,14 @@ def inner_input(call: Node, operand: Node) -> Node:
     return user_inputs(lowered_module(call).original_module)[call.args[1:].index(operand)]
 
 
-def inner_outputs(call: Node) -> list[Node]:
-    """The nodes of the delegate's own program that are its results."""
-    return user_outputs(lowered_module(call).original_module)
+def inner_output(result: Node) -> Node:
+    """The node of the delegate's own program that computes `result`, an item of its call."""
+    call, index = result.args
+    return user_outputs(lowered_module(call).original_module)[index]
+
+
+def results(module: GraphModule) -> list[Node]:
+    return [user for call in _calls(module) for user in call.users if tensor_of(user) is not None]
 
 
 def refuse_foreign_layouts(module: GraphModule) -> None:
@@ -32,7 +39,7 @@ def refuse_foreign_layouts(module: GraphModule) -> None:
     In `module` everything else is contiguous. A copy after that operator would be no remedy, since
     the partitioner could take the copy too.
     """
-    for call in module.graph.find_nodes(op="call_function", target=executorch_call_delegate):
+    for call in _calls(module):
         for operand in call.all_input_nodes[1:]:
             values = [tensor_of(operand), tensor_of(inner_input(call, operand))]
             if all(v is not None and declared_layout(v) is Layout.CHANNELS_LAST for v in values):
@@ -43,3 +50,7 @@ def refuse_foreign_layouts(module: GraphModule) -> None:
                 )
                 finding = Finding.at(operand, rule=RULE, kind="refused", reason=reason)
                 raise ValueError(str(finding))
+
+
+def _calls(module: GraphModule) -> list[Node]:
+    return list(module.graph.find_nodes(op="call_function", target=executorch_call_delegate))

@@ -29,10 +29,20 @@ def _aten(names: str) -> frozenset[object]:
     return frozenset(operator.attrgetter(name)(edge.aten) for name in names.split())
 
 
+QUANTIZATION = frozenset(
+    {
+        edge.quantized_decomposed.quantize_per_tensor.default,
+        edge.quantized_decomposed.dequantize_per_tensor.default,
+    }
+)
+# Cortex-M's own kernels for those two. They exist only once that backend has been imported.
+_CORTEX_M = ("cortex_m.quantize_per_tensor.default", "cortex_m.dequantize_per_tensor.default")
+
 # These walk memory from the first element to the last, which is right in any dim order that all
 # operands share. When they broadcast they assume a contiguous result, so they must not.
-ELEMENTWISE = _aten(
-    """
+ELEMENTWISE = (
+    _aten(
+        """
     abs.default acos.default acosh.default asin.default asinh.default atan.default atanh.default
     ceil.default cos.default cosh.default elu.default erf.default exp.default expm1.default
     floor.default gelu.default hardtanh.default isinf.default isnan.default leaky_relu.default
@@ -52,10 +62,9 @@ ELEMENTWISE = _aten(
     bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor bitwise_not.default
     bitwise_and.Scalar bitwise_or.Scalar bitwise_xor.Scalar
     """
-) | {
-    edge.quantized_decomposed.quantize_per_tensor.default,
-    edge.quantized_decomposed.dequantize_per_tensor.default,
-}
+    )
+    | QUANTIZATION
+)
 
 # These index an image, their first operand, through its strides. Weights stay contiguous.
 SPATIAL = _aten(
@@ -97,7 +106,7 @@ def shared_operands(node: Node) -> list[Node]:
     rank = operands[0].meta["val"].dim()
     if node.target in SPATIAL:
         return operands[:1] if rank == 4 and node.args[0] not in node.args[1:] else []
-    if rank in (4, 5) and (node.target in ELEMENTWISE | CONVERTING or is_flat_delegate):
+    if rank in (4, 5) and (_is_flat_kernel(node) or is_flat_delegate):
         # As written: tracing takes a symbolic size to be above 1, but it can broadcast at run time.
         shapes = {str(operand.meta["val"].shape) for operand in operands}
         return operands if len(shapes) == 1 else []
@@ -132,6 +141,11 @@ def channels_last_value(node: Node) -> Tensor | None:
 def _is_channels_last(value: Tensor) -> bool:
     last = Layout.CHANNELS_LAST
     return declared_layout(value) is last and has_strides_of(value, last)
+
+
+def _is_flat_kernel(node: Node) -> bool:
+    name = getattr(node.target, "__name__", None)
+    return node.target in ELEMENTWISE or node.target in CONVERTING or name in _CORTEX_M
 
 
 def _is_flat_delegate(node: Node) -> bool:

@@ -104,14 +104,15 @@ def _place(
     pairs = zip(results, outputs, strict=True)
     outputs = [layout if _can_be_channels_last(node) else None for node, layout in pairs]
     plan = Plan(module, inputs, outputs, is_movable)
-    mismatches = _mismatches(module, plan)
+    mismatches = plan.copies()
     findings = [
         explain(plan, node, readers) for node, readers in mismatches.items() if not is_movable(node)
     ]
     layouts = {node: plan.written(node) for node in mismatches}
 
-    for node in inputs:
-        node.meta["val"] = restrided(node.meta["val"], plan.written(node))
+    for node in (*inputs, *delegates.results(module)):
+        if plan.written(node) is Layout.CHANNELS_LAST:
+            node.meta["val"] = restrided(node.meta["val"], Layout.CHANNELS_LAST)
     for node, value in plan.channels_last.items():
         node.meta["val"] = value
         for result in results_of(node):
@@ -129,24 +130,6 @@ def _place(
         for reader in readers:
             _redirect(reader, node, copy, [wish is layout for wish in outputs])
     return findings
-
-
-def _mismatches(module: GraphModule, plan: Plan) -> dict[Node, list[Node]]:
-    """Each tensor that needs a copy, with the readers of that copy."""
-    output = module.graph.output_node()
-    found: dict[Node, list[Node]] = {}
-    for node, user in plan.reads():
-        if user is output:
-            needs = [
-                wish
-                for value, wish in zip(output.args[0], plan.outputs, strict=True)
-                if value is node
-            ]
-        else:
-            needs = [plan.read(user, node)]
-        if any(need not in (None, plan.written(node)) for need in needs):
-            found.setdefault(node, []).append(user)
-    return found
 
 
 def _redirect(reader: Node, old: Node, new: Node, output_takes_copy: list[bool]) -> None:

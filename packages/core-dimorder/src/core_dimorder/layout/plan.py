@@ -40,7 +40,9 @@ class Plan:
     ) -> None:
         self._module = module
         self._inputs = inputs
-        self.outputs = outputs
+        self._wishes: dict[Node, list[End]] = {}
+        for node, layout in zip(module.graph.output_node().args[0], outputs, strict=True):
+            self._wishes.setdefault(node, []).append(layout)
         self._is_movable = is_movable
         self._fake_mode = fake_mode_of(module)
         self._probed: dict[Node, Any] = {
@@ -53,21 +55,26 @@ class Plan:
         self.channels_last = {node: value for node, value in self._probed.items() if node in chosen}
 
     def written(self, node: Node) -> Layout:
-        return self._solved(self._writer(node)) or Layout.CONTIGUOUS
+        return self._solved(self._writer(node))
 
-    def read(self, user: Node, node: Node) -> Layout | None:
-        """The layout in which the operator `user` needs `node`, or None if it takes either."""
-        return self._solved(self._reader(user, node))
+    def read(self, user: Node, node: Node) -> set[Layout]:
+        """The layouts in which `user` needs `node`: the graph's output can need it in both."""
+        ends = self._wishes.get(node, []) if user.op == "output" else [self._reader(user, node)]
+        return {self._solved(end) for end in ends if end is not None}
 
-    def reads(self) -> list[tuple[Node, Node]]:
-        """Each tensor that could need a copy, paired with each of its users, in graph order."""
-        return [(node, user) for node in sorted(self._reached) for user in node.users]
+    def copies(self) -> dict[Node, list[Node]]:
+        """Each tensor that is needed in its other layout too, with the nodes that need it so."""
+        found = {
+            node: [user for user in node.users if self.read(user, node) - {self.written(node)}]
+            for node in sorted(self._reached)
+        }
+        return {node: readers for node, readers in found.items() if readers}
 
     def contiguous_neighbours(self, node: Node) -> list[tuple[Node, Node]]:
         """The other ends of a flexible operator's tensors that are contiguous, with the tensor."""
         found = []
         for tensor in tensors_around(node):
-            users = [user for user in tensor.users if self.read(user, tensor) is Layout.CONTIGUOUS]
+            users = [user for user in tensor.users if Layout.CONTIGUOUS in self.read(user, tensor)]
             if self.written(tensor) is Layout.CONTIGUOUS and not self._is_movable(tensor):
                 users.append(producer_of(tensor))
             found += [(user, tensor) for user in users]
@@ -79,18 +86,14 @@ class Plan:
             self._probed[node] = kernels.channels_last_result(node, self._fake_mode)
         return self._probed[node] is not None
 
-    def _solved(self, end: End) -> Layout | None:
+    def _solved(self, end: Node | Layout) -> Layout:
         if isinstance(end, Node):
             return Layout.CHANNELS_LAST if end in self.channels_last else Layout.CONTIGUOUS
         return end
 
     def _flows(self) -> list[Flow]:
         """The tensors that channels_last can reach. All others stay contiguous at no cost."""
-        results = self._module.graph.output_node().args[0]
-        wishes: dict[Node, list[End]] = {}
-        for node, layout in zip(results, self.outputs, strict=True):
-            wishes.setdefault(node, []).append(layout)
-        pending = [node for node in self._module.graph.nodes if self._is_source(node, wishes)]
+        pending = [node for node in self._module.graph.nodes if self._is_source(node)]
         seen, flows = set(pending), []
         while pending:
             node = pending.pop()
@@ -102,7 +105,7 @@ class Plan:
                 continue
             writer = self._writer(node)
             uses = [self._reader(user, node) for user in node.users if user.op != "output"]
-            readers = [end for end in (*uses, *wishes.get(node, ())) if end is not None]
+            readers = [end for end in (*uses, *self._wishes.get(node, ())) if end is not None]
             flows.append(Flow(writer, readers, nbytes(value), one_way=value.dim() == 5))
             for end in (writer, *readers):
                 if isinstance(end, Node):
@@ -111,11 +114,15 @@ class Plan:
                     pending += fresh
         return flows
 
-    def _is_source(self, node: Node, wishes: Mapping[Node, list[End]]) -> bool:
+    def _is_source(self, node: Node) -> bool:
         if tensor_of(node) is None:
             return False
         fixed = [self._fixed_reader(user, node) for user in node.users]
-        return Layout.CHANNELS_LAST in (self._fixed_writer(node), *fixed, *wishes.get(node, ()))
+        return Layout.CHANNELS_LAST in (
+            self._fixed_writer(node),
+            *fixed,
+            *self._wishes.get(node, ()),
+        )
 
     def _writer(self, node: Node) -> Node | Layout:
         producer = producer_of(node)
@@ -124,6 +131,8 @@ class Plan:
     def _fixed_writer(self, node: Node) -> Layout:
         if node.target in _WRITE_BACKS:
             return self._fixed_writer(node.all_input_nodes[0])
+        if producer_of(node).target is executorch_call_delegate:
+            return declared_layout(delegates.inner_output(node).meta["val"])
         return self._inputs.get(node) or declared_layout(node.meta["val"])
 
     def _reader(self, user: Node, node: Node) -> End:

@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.tensor import stride_from_dim_order
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from core_dimorder._upstream import edge, fake_mode_of, pytree, writes_in_place
-from core_dimorder.layout import delegates, kernels
+from core_dimorder.layout import kernels
 from core_dimorder.layout.boundary import TO_CHANNELS_LAST_3D
 from core_dimorder.layout.memory_reads import provenance
 from core_dimorder.layout.strides import Layout, declared_layout, evaluate, restrided, tensor_of
@@ -25,7 +24,10 @@ def has_channels_last(root: GraphModule) -> bool:
 
 
 def strip(root: GraphModule) -> None:
-    """Make the placeholders and all CPU operators contiguous, and drop what then only copies."""
+    """Make every value contiguous, and drop what then only copies.
+
+    A delegate keeps the layouts that it was lowered with, so the graph is not right until planned.
+    """
     fake_mode = fake_mode_of(root)
     for module in graph_modules(root):
         for node in list(module.graph.nodes):
@@ -100,9 +102,6 @@ def _is_result(node: Node) -> bool:
 
 def _make_value_contiguous(node: Node, fake_mode: Any) -> None:
     if node.op in ("output", "get_attr"):
-        return
-    if node.target is executorch_call_delegate:
-        node.meta["val"] = [result.meta["val"] for result in delegates.inner_outputs(node)]
         return
     if "val" in node.meta and not _holds_channels_last(node):
         return
