@@ -8,7 +8,7 @@ from typing import Any
 import torch.utils._pytree as pytree
 from executorch.exir import EdgeCompileConfig, schema
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
-from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+from executorch.extension.pybindings import portable_lib
 from torch.fx import Node
 
 from core_dimorder import require_hooks
@@ -27,7 +27,7 @@ __all__ = [
 # The compile spec that tells Arm's backends where to keep their intermediate files.
 ARM_DUMP_KEY = "debug_artifact_path"
 
-set_runtime_threads = _unsafe_reset_threadpool
+set_runtime_threads = portable_lib._unsafe_reset_threadpool  # type: ignore[attr-defined]
 
 
 def serialize(program: schema.Program) -> bytes:

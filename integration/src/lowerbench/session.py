@@ -94,7 +94,8 @@ class _Session:
                 yield _rejection(source, error)
 
         task = Task(source, work, self.folder.log(file_stem(str(source))))
-        with contextlib.closing(supervise([task], timeout=self.settings.timeout)) as events:
+        events = supervise([task], timeout=self.settings.timeout)
+        with contextlib.closing(events):
             _, message = next(events)
         if isinstance(message, Rejected):
             raise BadInputError(message.message)

@@ -40,7 +40,8 @@ def load_timm(name: str, settings: Settings) -> Model:
     name = timm_name(name)
     config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     shape = settings.input_shapes[0] if settings.input_shapes else (1, *config.input_size)
-    options = {"img_size": shape[-2:]} if config.fixed_input_size and settings.input_shapes else {}
+    is_resized = config.fixed_input_size and settings.input_shapes
+    options: dict[str, Any] = {"img_size": shape[-2:]} if is_resized else {}
 
     repository, file = config.hf_hub_id, config.hf_hub_filename or "model.safetensors"
     cached = huggingface_hub.try_to_load_from_cache(repository, file) if repository else None
@@ -49,7 +50,7 @@ def load_timm(name: str, settings: Settings) -> Model:
 
     def reach() -> None:
         if not repository:
-            _reach_url(config.url)
+            _reach_url(config.url[0] if isinstance(config.url, tuple) else config.url)
         elif not overlay:
             url = huggingface_hub.hf_hub_url(repository, file)
             huggingface_hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
