@@ -46,7 +46,8 @@ def root_cause(error: BaseException) -> str:
     message = error.msg if isinstance(error, SyntaxError) else str(error)
     paragraph = " ".join(message.strip().split("\n\n")[0].split())
     if len(paragraph) > _LONGEST_CAUSE:
-        paragraph = paragraph[:_LONGEST_CAUSE] + "..."
+        # A compiler's own words come last, after the command that ran it.
+        paragraph = f"{paragraph[: _LONGEST_CAUSE // 2]} ... {paragraph[-_LONGEST_CAUSE // 2 :]}"
     return f"{type(error).__name__}: {paragraph}" if paragraph else type(error).__name__
 
 

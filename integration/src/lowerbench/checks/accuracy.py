@@ -4,6 +4,7 @@ The default limits are shares of the reference's own variation, so that they mea
 logits, for pixels, and for outputs that are tiny or sit on a large offset.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -201,12 +202,13 @@ def _rearranged(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> str:
 def _rearrangements(samples: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Axis 0 of `samples` counts the samples, so an output's axis n is axis n + 1 here."""
     rank = samples.dim()
-    for axis in range(1, rank):
+    axes = [axis for axis in range(1, rank) if samples.shape[axis] > 1]
+    for axis in axes:
         yield f"is flipped along axis {axis - 1}", samples.flip(axis)
-        for other in range(axis + 1, rank):
-            pair = f"axes {axis - 1} and {other - 1}"
-            yield f"is flipped along {pair}", samples.flip(axis, other)
-            yield f"has {pair} swapped", samples.transpose(axis, other)
+    for axis, other in itertools.combinations(axes, 2):
+        pair = f"axes {axis - 1} and {other - 1}"
+        yield f"is flipped along {pair}", samples.flip(axis, other)
+        yield f"has {pair} swapped", samples.transpose(axis, other)
     if rank > 4:
         order = [0, 1, *range(3, rank), 2]
         yield "is channels_last memory read as contiguous", memory_of(samples, order)
