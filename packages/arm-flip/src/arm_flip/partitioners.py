@@ -28,7 +28,7 @@ class TOSAPartitioner(tosa.TOSAPartitioner):  # type: ignore[misc]
     def __init__(self, compile_spec: Any, *args: Any, **kwargs: Any) -> None:
         hooks = ("transform_for_pre_decomposition", "_create_operator_support", "partition")
         require_hooks(tosa.TOSAPartitioner, *hooks)
-        require_hooks(NodeVisitor, "define_node", "validate", "serialize")
+        require_hooks(NodeVisitor, "define_node", "serialize")
         require_hooks(arm_pass_manager, "register_pass_insertions_before")
         require_hooks(arm_passes, *SUCCESSORS.values())
         super().__init__(compile_spec, *args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import tosa_serializer as ts
-from executorch.backends.arm.operators import node_visitor, operator_validation_utils
+from executorch.backends.arm.operators import node_visitor
 from executorch.backends.arm.tosa.mapping import TosaArg
 from torch import Tensor
 from torch.fx import Node
@@ -25,11 +25,7 @@ class FlipVisitor(node_visitor.NodeVisitor):  # type: ignore[misc]
     def define_node(
         self, node: Node, tosa_graph: Any, inputs: list[TosaArg], output: TosaArg
     ) -> None:
-        source, axis = inputs
-        dtypes = operator_validation_utils.supported_data_layout_dtypes(self.tosa_spec)
-        self.validate(
-            target=self.target, inputs=[source], output=output, num_inputs=1, input_dtypes=dtypes
-        )
+        source, axis = inputs  # The partitioner has checked the type.
         self.serialize(
             node,
             tosa_graph,
