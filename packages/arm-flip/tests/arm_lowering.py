@@ -2,6 +2,9 @@
 
 import contextlib
 import csv
+import functools
+import shutil
+import subprocess
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
@@ -145,6 +148,14 @@ class Lowered:
         torch.testing.assert_close(leaves(self(*inputs)), expected, **tolerance)
 
 
+@functools.cache
+def _converter_needs_a_newer_glibc():
+    """The VGF converter that ExecuTorch 1.5.1 pins is built for glibc 2.38."""
+    converter = shutil.which("model-converter")
+    probe = converter and subprocess.run([converter, "--version"], capture_output=True)
+    return bool(probe) and b"GLIBC" in probe.stderr
+
+
 def _node_names(program):
     return tuple(node.name for node in program.graph.nodes)
 
@@ -171,6 +182,8 @@ def lower(model, inputs, target, *, stock=False, quantizer="auto", checks=None, 
     `options` may hold `dynamic_shapes`, `compile_config`, and `using`, a stand-in for
     `to_edge_transform_and_lower`.
     """
+    if family(target) == "Vgf" and _converter_needs_a_newer_glibc():
+        pytest.skip("the VGF model converter needs a newer glibc than this system has")
     if quantizer == "auto":
         quantizer = None if "+FP" in target else make_quantizer(target, stock=stock)
     reference = quantize(model, inputs, quantizer) if quantizer else model
