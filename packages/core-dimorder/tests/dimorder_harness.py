@@ -16,6 +16,7 @@ from core_dimorder import to_edge_transform_and_lower
 from core_dimorder.versions import installed
 
 NCHW, NHWC, NCDHW, NDHWC = (0, 1, 2, 3), (0, 2, 3, 1), (0, 1, 2, 3, 4), (0, 2, 3, 4, 1)
+BEFORE_1_6 = installed() < Version("1.6")
 PARTITIONERS = {"portable": lambda: [], "xnnpack": lambda: [XnnpackPartitioner()]}
 
 
@@ -98,7 +99,7 @@ class Pte:
 def _as_declared(tensor, order):
     memory = tensor.permute(order).clone(memory_format=torch.contiguous_format)
     # The binding of 1.5 hands bytes over as C++ does, and knows no channels_last_3d.
-    if installed() < Version("1.6"):
+    if BEFORE_1_6:
         return memory.view(tensor.shape)
     return memory.permute([order.index(axis) for axis in range(tensor.dim())])
 

@@ -119,7 +119,7 @@ def test_layouts_survive_skip_dim_order(target):
 
 def test_the_users_backend_config_applies():
     def update(index, x):
-        return x.clone().index_put_((index,), torch.ones(3, 5, 7)), x.relu()
+        return x.clone().index_put_((index,), torch.ones(1, 3, 5, 7)), x.relu()
 
     model, x = Calls(update, torch.tensor([1])), image()
     config = ExecutorchBackendConfig(

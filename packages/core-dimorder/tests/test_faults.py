@@ -3,6 +3,7 @@
 import pytest
 import torch
 from dimorder_harness import (
+    BEFORE_1_6,
     PARTITIONERS,
     Calls,
     Pte,
@@ -96,6 +97,8 @@ def keeps_buffers():
 @pytest.mark.parametrize("target", PARTITIONERS)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_model_that_stock_gets_wrong_matches_eager(fault, target):
+    if BEFORE_1_6 and fault == "a 3-D convolution":
+        pytest.skip("ExecuTorch 1.5 has no kernel for it in any layout")
     model, *inputs = FAULTS[fault]()
     program = export(model, *inputs)
     edge = to_edge_transform_and_lower(program, partitioner=PARTITIONERS[target]())

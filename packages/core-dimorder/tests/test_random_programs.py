@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from dimorder_harness import PARTITIONERS, Calls, Pte, last
+from dimorder_harness import BEFORE_1_6, PARTITIONERS, Calls, Pte, last
 from torch import nn
 from torch.nn import functional
 
@@ -66,7 +66,9 @@ def in_any_layout(rng, shape):
 def random_model(rng):
     shape = [rng.choice([1, 2, 3, 4]) for _ in range(rng.choice([4, 4, 4, 5]))]
     conv = (nn.Conv2d if len(shape) == 4 else nn.Conv3d)(shape[1], shape[1], 3, padding=1)
-    pool = STEPS + (IMAGE_STEPS if len(shape) == 4 else []) + [None] * 4
+    # None stands for the convolution. ExecuTorch 1.5 has no kernel for a 3-D one.
+    convolutions = [] if len(shape) == 5 and BEFORE_1_6 else [None] * 4
+    pool = STEPS + (IMAGE_STEPS if len(shape) == 4 else []) + convolutions
     steps = [
         (rng.choice(pool), rng.randrange(count - 2, count), rng.randrange(count))
         for count in range(3, 3 + rng.randint(2, 7))

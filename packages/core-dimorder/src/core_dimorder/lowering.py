@@ -97,7 +97,7 @@ def _passes_for(method: str, passes: Any) -> list[Any]:
     return [_RunManager(passes) if isinstance(passes, ExportedProgramPassManager) else passes]
 
 
-class _RunManager(ExportedProgramPassBase):
+class _RunManager(ExportedProgramPassBase):  # type: ignore[misc]
     def __init__(self, manager: ExportedProgramPassManager) -> None:
         self._manager = manager
 
@@ -105,7 +105,7 @@ class _RunManager(ExportedProgramPassBase):
         return self._manager(exported_program)
 
 
-class _PrepareForPartitioning(ExportedProgramPassBase):
+class _PrepareForPartitioning(ExportedProgramPassBase):  # type: ignore[misc]
     def __init__(self, method: Method, partitioner: Partitioner) -> None:
         self._method = method
         self._partitioner = partitioner

@@ -49,11 +49,11 @@ class Method:
         return program
 
 
-class LayoutProgramManager(EdgeProgramManager):
+class LayoutProgramManager(EdgeProgramManager):  # type: ignore[misc]
     """Stock's manager, with the layout copies placed, and placed again after each change."""
 
     def __init__(self, manager: EdgeProgramManager, methods: dict[str, Method]) -> None:
-        vars(self).update(vars(manager))
+        self.__dict__.update(vars(manager))
         self._methods = methods
         programs = {}
         for name in _upstream.method_names(manager):

@@ -24,7 +24,7 @@ from core_dimorder.layout.kernels import QUANTIZATION
 from core_dimorder.layout.plan import SHAPE_QUERIES, producer_of
 from core_dimorder.layout.rewrite import insert_copy
 from core_dimorder.layout.strides import Layout, nbytes, restrided, tensor_of
-from core_dimorder.rules.drafts import ProgramDraft
+from core_dimorder.rules.drafts import ProgramDraft, graph_outputs
 
 # The backends that honour the dim order of a partition's inputs and outputs, and in which types.
 _ARM_TYPES = (torch.float32, torch.int8, torch.int16)
@@ -44,7 +44,7 @@ def _backend_of(partitioner: Partitioner) -> str:
     return str(getattr(getattr(partitioner, "delegation_spec", None), "backend_id", ""))
 
 
-class AbsorbingPartitioner(Partitioner):
+class AbsorbingPartitioner(Partitioner):  # type: ignore[misc]
     """Stands for one method's partitioner. Call `absorb`, then lower what it returns."""
 
     def __init__(self, partitioner: Partitioner, *, is_last: bool) -> None:
@@ -98,7 +98,7 @@ class AbsorbingPartitioner(Partitioner):
 
     def _absorb_outputs(self, program: ExportedProgram, boundary: Boundary) -> None:
         output = program.graph.output_node()
-        results = list(output.args[0])
+        results = graph_outputs(program.graph)
         first = len(results) - len(user_outputs(program))
         copies: dict[Node, Node] = {}
         for index, layout in zip(range(first, len(results)), boundary.outputs, strict=False):

@@ -17,6 +17,7 @@ from core_dimorder.layout.strides import (
     is_dense,
     tensor_of,
 )
+from core_dimorder.rules.drafts import graph_outputs
 
 RULE = "dim-order"
 
@@ -63,8 +64,7 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
 
 def user_outputs(program: ExportedProgram) -> list[Node]:
     """Literal outputs are listed too, as they are."""
-    results = program.graph.output_node().args[0]
-    pairs = zip(results, program.graph_signature.output_specs, strict=True)
+    pairs = zip(graph_outputs(program.graph), program.graph_signature.output_specs, strict=True)
     return [node for node, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]
 
 

@@ -24,6 +24,7 @@ from core_dimorder.layout.strides import (
     example,
     has_strides_of,
     restrided,
+    tensor_of,
 )
 from core_dimorder.rules import aliasing
 from core_dimorder.rules.drafts import ProgramDraft, graph_modules
@@ -102,7 +103,7 @@ def _restride_placeholder(draft: ProgramDraft, node: Node) -> None:
     if (state := draft.state(node)) is not None:
         if not (_is_plain(state) and _is_plain(node.meta["val"])):
             draft.set_state(node, state.detach().clone(memory_format=torch.contiguous_format))
-    elif not _is_plain(value := node.meta.get("val")):
+    elif (value := tensor_of(node)) is not None and not _is_plain(value):
         node.meta["val"] = _plain(value).requires_grad_(value.requires_grad)
     node.meta.pop("tensor_meta", None)
 
@@ -124,10 +125,10 @@ def _refresh(node: Node, fake_mode: Any) -> None:
     """Recompute the value of a node whose operands have new strides."""
     memory_reads.refuse_if_stride_query(node)
     if node.target is aten._assert_tensor_metadata.default:
-        node.args, node.kwargs = node.args[:1], {"dtype": node.args[0].meta["val"].dtype}
+        node.args, node.kwargs = node.args[:1], {"dtype": node.all_input_nodes[0].meta["val"].dtype}
     elif node.target in _REINTERPRETS:
         _pack_operands(node)
-    elif node.target in _RESHAPES and not _is_plain(node.args[0].meta["val"]):
+    elif node.target in _RESHAPES and not _is_plain(node.all_input_nodes[0].meta["val"]):
         node.target, node.args = aten.reshape.default, node.args[:2]
     elif node.target is aten.view_as.default:
         node.target = aten.reshape_as.default
@@ -150,8 +151,9 @@ def _pack_operands(node: Node) -> None:
 
 
 def _is_plain(value: object) -> bool:
-    is_strided = isinstance(value, Tensor) and value.layout == torch.strided
-    return not is_strided or has_strides_of(value, Layout.CONTIGUOUS)
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return has_strides_of(value, Layout.CONTIGUOUS)
+    return True
 
 
 def _plain(value: Tensor) -> Tensor:

@@ -41,4 +41,4 @@ def channels_last_side(flows: Sequence[Flow]) -> set[Hashable]:
     _, (_, side) = networkx.minimum_cut(
         network, Layout.CONTIGUOUS, Layout.CHANNELS_LAST, flow_func=boykov_kolmogorov
     )
-    return side & {end for flow in flows for end in (flow.writer, *flow.readers)}
+    return set(side) & {end for flow in flows for end in (flow.writer, *flow.readers)}

@@ -1,6 +1,6 @@
 """What a lowered delegate takes and gives. Its layouts were settled when it was lowered."""
 
-from typing import Any
+from typing import Any, cast
 
 from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import GraphModule, Node
@@ -25,7 +25,7 @@ def inner_input(call: Node, operand: Node) -> Node:
 
 def inner_output(result: Node) -> Node:
     """The node of the delegate's own program that computes `result`, an item of its call."""
-    call, index = result.args
+    call, index = result.all_input_nodes[0], cast("int", result.args[1])
     return user_outputs(lowered_module(call).original_module)[index]
 
 

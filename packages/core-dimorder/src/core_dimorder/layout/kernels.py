@@ -86,13 +86,13 @@ CONVERTING = frozenset({LAYOUT_COPY, edge.dim_order_ops._clone_dim_order.default
 
 def reads_by_strides(node: Node) -> bool:
     """Whether `node` takes its operand in either layout, and gives a contiguous result."""
-    value = tensor_of(node)
-    if node.target not in REDUCTIONS or value is None:
+    if node.target not in REDUCTIONS or tensor_of(node) is None:
         return False
     source = node.all_input_nodes[0]
     if (last := channels_last_value(source)) is None:
         return False
-    return has_strides_of(evaluate(node, value.fake_mode, {source: last}), Layout.CONTIGUOUS)
+    result = evaluate(node, node.meta["val"].fake_mode, {source: last})
+    return has_strides_of(result, Layout.CONTIGUOUS)
 
 
 def shared_operands(node: Node) -> list[Node]:

@@ -92,8 +92,10 @@ def _read_from_exported_memory(node: Node) -> None:
     memory = base.meta["val"]
     if not is_dense(memory) or memory.dtype != source.meta["val"].dtype:
         _refuse(node, "it addresses a cropped or expanded tensor, whose gaps the .pte cannot hold")
-    given = node.normalized_arguments(node.graph.owning_module, normalize_to_only_use_kwargs=True)
-    size, stride, offset = (given.kwargs[key] for key in ("size", "stride", "storage_offset"))
+    names = ("size", "stride", "storage_offset")
+    given: dict[str, Any] = dict(zip(names, node.args[1:], strict=False))
+    given |= node.kwargs
+    size, stride, offset = given["size"], given["stride"], given.get("storage_offset")
     offset = source.meta["val"].storage_offset() if offset is None else offset
     if (start := memory.storage_offset()) != 0 or not isinstance(offset, int | Node):
         if not (isinstance(offset, int) and isinstance(start, int)):

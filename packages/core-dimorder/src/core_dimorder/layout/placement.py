@@ -13,7 +13,7 @@ from core_dimorder.layout.blame import explain
 from core_dimorder.layout.boundary import Boundary
 from core_dimorder.layout.plan import Plan, results_of
 from core_dimorder.layout.strides import Layout, declared_layout, restrided, tensor_of
-from core_dimorder.rules.drafts import ProgramDraft, graph_modules
+from core_dimorder.rules.drafts import ProgramDraft, graph_modules, graph_outputs
 
 
 def without_layouts(program: ExportedProgram) -> ExportedProgram:
@@ -34,7 +34,7 @@ def place_in_program(
     draft = ProgramDraft(program)
     _store_contiguous(draft)
     inputs = _input_layouts(draft.root, boundary)
-    # A mutated input or buffer is written back from a value in its own layout.
+    # What is mutated is written back from a value in its own layout, so that cannot be left free.
     mutated = {spec.target for spec in draft.outputs}
     inputs = {n: layout for n, layout in inputs.items() if layout or n.name not in mutated}
     by_name = {node.name: layout for node, layout in inputs.items()}
@@ -58,7 +58,7 @@ def place_in_graph(
     """
     if not (boundary.has_channels_last or rewrite.has_channels_last(module)):
         return None
-    count = len(module.graph.output_node().args[0])
+    count = len(graph_outputs(module.graph))
     outputs = [*[None] * write_backs, *boundary.outputs, *[None] * count][:count]
     inputs = _input_layouts(module, boundary)
     settled = {n: layout or declared_layout(n.meta["val"]) for n, layout in inputs.items()}
@@ -100,29 +100,15 @@ def _place(
 
     rewrite.strip(module)
     delegates.refuse_foreign_layouts(module)
-    results = module.graph.output_node().args[0]
+    results = graph_outputs(module.graph)
     pairs = zip(results, outputs, strict=True)
     outputs = [layout if _can_be_channels_last(node) else None for node, layout in pairs]
     plan = Plan(module, inputs, outputs, is_movable)
-    mismatches = plan.copies()
-    findings = [
-        explain(plan, node, readers) for node, readers in mismatches.items() if not is_movable(node)
-    ]
-    layouts = {node: plan.written(node) for node in mismatches}
+    copies = [(node, plan.written(node).other, readers) for node, readers in plan.copies().items()]
+    findings = [explain(plan, node, readers) for node, _, readers in copies if not is_movable(node)]
 
-    for node in (*inputs, *delegates.results(module)):
-        if plan.written(node) is Layout.CHANNELS_LAST:
-            node.meta["val"] = restrided(node.meta["val"], Layout.CHANNELS_LAST)
-    for node, value in plan.channels_last.items():
-        node.meta["val"] = value
-        for result in results_of(node):
-            result.meta["val"] = value if result is node else value[result.args[1]]
-        if node.target in kernels.CONVERTING:
-            rewrite.set_dim_order(node, Layout.CHANNELS_LAST)
-    for node, readers in mismatches.items():
-        layout = (
-            Layout.CONTIGUOUS if layouts[node] is Layout.CHANNELS_LAST else Layout.CHANNELS_LAST
-        )
+    _restride(plan, [*inputs, *delegates.results(module)])
+    for node, layout, readers in copies:
         if draft is not None and is_movable(node):
             copy = _store_channels_last(draft, node, readers)
         else:
@@ -132,11 +118,24 @@ def _place(
     return findings
 
 
+def _restride(plan: Plan, sources: list[Node]) -> None:
+    """Give the planned layouts to `sources`, and to the operators that run in channels_last."""
+    for node in sources:
+        if plan.written(node) is Layout.CHANNELS_LAST:
+            node.meta["val"] = restrided(node.meta["val"], Layout.CHANNELS_LAST)
+    for node, value in plan.channels_last.items():
+        node.meta["val"] = value
+        for result in results_of(node):
+            result.meta["val"] = value if result is node else value[result.args[1]]
+        if node.target in kernels.CONVERTING:
+            rewrite.set_dim_order(node, Layout.CHANNELS_LAST)
+
+
 def _redirect(reader: Node, old: Node, new: Node, output_takes_copy: list[bool]) -> None:
     if reader.op != "output":
         reader.replace_input_with(old, new)
         return
-    pairs = zip(reader.args[0], output_takes_copy, strict=True)
+    pairs = zip(graph_outputs(reader.graph), output_takes_copy, strict=True)
     reader.args = (tuple(new if value is old and takes else value for value, takes in pairs),)
 
 

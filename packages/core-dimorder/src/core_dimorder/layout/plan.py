@@ -8,15 +8,15 @@ import torch
 from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import GraphModule, Node
 
-from core_dimorder._upstream import edge, fake_mode_of
+from core_dimorder._upstream import edge, fake_mode_of, writes_in_place
 from core_dimorder.layout import delegates, kernels
 from core_dimorder.layout.cut import Flow, channels_last_side
 from core_dimorder.layout.strides import Layout, declared_layout, nbytes, tensor_of
+from core_dimorder.rules.drafts import graph_outputs
 
 # A node stands for the layout that the solver will give it. None accepts either layout.
 End = Node | Layout | None
 
-_WRITE_BACKS = (torch.ops.aten.copy_.default, edge.aten.copy_.default)
 SHAPE_QUERIES = (
     torch.ops.aten.sym_size.int,
     torch.ops.aten.sym_numel.default,
@@ -41,7 +41,7 @@ class Plan:
         self._module = module
         self._inputs = inputs
         self._wishes: dict[Node, list[End]] = {}
-        for node, layout in zip(module.graph.output_node().args[0], outputs, strict=True):
+        for node, layout in zip(graph_outputs(module.graph), outputs, strict=True):
             self._wishes.setdefault(node, []).append(layout)
         self._is_movable = is_movable
         self._fake_mode = fake_mode_of(module)
@@ -118,18 +118,15 @@ class Plan:
         if tensor_of(node) is None:
             return False
         fixed = [self._fixed_reader(user, node) for user in node.users]
-        return Layout.CHANNELS_LAST in (
-            self._fixed_writer(node),
-            *fixed,
-            *self._wishes.get(node, ()),
-        )
+        ends = [self._fixed_writer(node), *fixed, *self._wishes.get(node, ())]
+        return Layout.CHANNELS_LAST in ends
 
     def _writer(self, node: Node) -> Node | Layout:
         producer = producer_of(node)
         return producer if self.is_flexible(producer) else self._fixed_writer(node)
 
     def _fixed_writer(self, node: Node) -> Layout:
-        if node.target in _WRITE_BACKS:
+        if _overwrites_an_input(node):
             return self._fixed_writer(node.all_input_nodes[0])
         if producer_of(node).target is executorch_call_delegate:
             return declared_layout(delegates.inner_output(node).meta["val"])
@@ -145,11 +142,19 @@ class Plan:
     def _fixed_reader(self, user: Node, node: Node) -> Layout | None:
         if user.target is executorch_call_delegate:
             return declared_layout(delegates.inner_input(user, node).meta["val"])
-        if user.target in _WRITE_BACKS:
+        if _overwrites_an_input(user):
             return self._fixed_writer(user.all_input_nodes[0])
         if user.target in SHAPE_QUERIES or kernels.reads_by_strides(user):
             return None
         return Layout.CONTIGUOUS
+
+
+def _overwrites_an_input(node: Node) -> bool:
+    """Such as the write-back of a mutated input. A copy of that input would lose the write."""
+    if not writes_in_place(node):
+        return False
+    destination = node.all_input_nodes[0]
+    return destination.op == "placeholder" or _overwrites_an_input(destination)
 
 
 def producer_of(node: Node) -> Node:

@@ -21,6 +21,10 @@ class Layout(Enum):
     CONTIGUOUS = "contiguous"
     CHANNELS_LAST = "channels_last"
 
+    @property
+    def other(self) -> "Layout":
+        return Layout.CHANNELS_LAST if self is Layout.CONTIGUOUS else Layout.CONTIGUOUS
+
     def dim_order(self, rank: int) -> list[int]:
         return list(range(rank)) if self is Layout.CONTIGUOUS else [0, *range(2, rank), 1]
 
@@ -106,7 +110,7 @@ def restrided(value: Any, layout: Layout) -> Tensor:
 def evaluate(node: Node, fake_mode: Any, given: Mapping[Node, object] | None = None) -> Any:
     """The fake result of `node`, on its operands' recorded values or on those `given`."""
 
-    def operand(source: Node) -> object:
+    def operand(source: Node) -> Any:
         value = given[source] if given and source in given else source.meta["val"]
         if isinstance(value, Tensor) and getattr(value, "fake_mode", None) is not fake_mode:
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)

@@ -1,6 +1,7 @@
 """What a rule may ask about the model around a node."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +46,7 @@ class Context:
             pending += fresh
         return not any(map(aliasing.is_written, seen))
 
-    def _evaluate(self, node: Node) -> object:
+    def _evaluate(self, node: Node) -> Any:
         if not callable(node.target):
             return self._draft.stored(node)
         args, kwargs = map_arg((node.args, node.kwargs), self._evaluate)

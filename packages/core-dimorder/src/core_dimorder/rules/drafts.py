@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from torch.export.graph_signature import (
     InputSpec,
     TensorArgument,
 )
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from core_dimorder._upstream import fake_mode_of
 
@@ -48,6 +48,11 @@ def graph_modules(root: GraphModule) -> Iterator[GraphModule]:
         child = getattr(root, name, None)
         if isinstance(child, GraphModule):
             yield from graph_modules(child)
+
+
+def graph_outputs(graph: Graph) -> list[Any]:
+    """What `graph` returns: nodes, and any literals as they are."""
+    return list(cast("list[Any]", graph.output_node().args[0]))
 
 
 def _copy_graphs(root: GraphModule) -> GraphModule:
@@ -179,7 +184,7 @@ class ProgramDraft:
             spec
             if isinstance(spec.arg, ConstantArgument)
             else dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=value.name))
-            for spec, value in zip(self.outputs, graph.output_node().args[0], strict=True)
+            for spec, value in zip(self.outputs, graph_outputs(graph), strict=True)
         ]
         inputs = [self.inputs[node] for node in graph.find_nodes(op="placeholder")]
         return ExportedProgram(

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch.export import ExportedProgram
@@ -15,7 +15,7 @@ from core_dimorder.rules.drafts import Draft, ModuleDraft, ProgramDraft, graph_m
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
 from core_dimorder.rules.splicing import adds_constants, splice
 
-Model = TypeVar("Model", ExportedProgram, GraphModule)
+Model = TypeVar("Model", bound=ExportedProgram | GraphModule)
 
 _MAX_REWRITES_PER_NODE = 20
 
@@ -39,7 +39,7 @@ def apply_rules(
     draft = ProgramDraft(model) if isinstance(model, ExportedProgram) else ModuleDraft(model)
     _fill_in_values(draft)
     findings = _Driver(draft, rules, target).run()
-    return draft.finish(), findings
+    return cast("Model", draft.finish()), findings
 
 
 class _Driver:

@@ -52,7 +52,7 @@ def _conform(result: Any, like: Any, forbidden: Sequence[Tensor]) -> object:
     with disable_proxy_modes_tracing():
         same_sizes = _same_sizes(result, like)
         same_strides = same_sizes and _same_strides(result, like)
-        order = sorted(range(like.dim()), key=lambda axis: -like.stride(axis))
+        order = sorted(range(like.dim()), key=lambda axis: -like.stride()[axis])
         contiguous = like.is_contiguous()
     if result.dtype != like.dtype or not same_sizes:
         raise ValueError(
