@@ -1,4 +1,7 @@
-"""What each command does. Each returns its exit status."""
+"""What each command does. Each returns its exit status.
+
+The renderers are imported when the arguments have been checked, so that a mistake is told at once.
+"""
 
 import sys
 from argparse import Namespace
@@ -7,11 +10,9 @@ from importlib import metadata
 
 from lowerbench import plan, sources, targets
 from lowerbench.cli import INTERRUPTED
-from lowerbench.errors import BadInputError
+from lowerbench.errors import BadInputError, printable
 from lowerbench.folder import refuse_foreign_report, write_atomically
 from lowerbench.install import install_command
-from lowerbench.report import markdown, page, storage, terminal, verdicts
-from lowerbench.report.wording import printable
 from lowerbench.settings import Settings, Tolerance
 
 OK, FAILED, BAD_INPUT = 0, 1, 2
@@ -29,8 +30,7 @@ def dispatch(options: Namespace, arguments: Sequence[str]) -> int:
             case "targets":
                 return _targets()
             case "schema":
-                print(storage.schema())
-                return OK
+                return _schema()
     except BadInputError as error:
         _complain(f"error: {error}")
         return BAD_INPUT
@@ -45,6 +45,7 @@ def _run(options: Namespace, arguments: Sequence[str]) -> int:
         _complain(f"skipping a default target: {entry.how_to_install}")
 
     from lowerbench import runner
+    from lowerbench.report import terminal, verdicts
 
     outcome = runner.run(jobs, settings, options.output, arguments)
     misses = verdicts.misses([outcome.report], options.min_coverage, options.max_delegates)
@@ -83,6 +84,8 @@ def _settings(options: Namespace) -> Settings:
 
 
 def _show(options: Namespace) -> int:
+    from lowerbench.report import markdown, page, storage, terminal, verdicts
+
     reports = [storage.load(path) for path in options.reports]
     misses = verdicts.misses(reports, options.min_coverage, options.max_delegates)
     is_page = options.output and options.output.suffix.lower() in (".html", ".htm")
@@ -111,6 +114,8 @@ def _show(options: Namespace) -> int:
 
 
 def _compare(options: Namespace) -> int:
+    from lowerbench.report import storage, terminal, verdicts
+
     changes = verdicts.changes(storage.load(options.old), storage.load(options.new))
     terminal.show_changes(changes)
     return FAILED if any(change.is_regression for change in changes) else OK
@@ -122,6 +127,13 @@ def _targets() -> int:
         print(f"{entry.name:<14}{state:<21}{entry.summary}")
     for add_on in dict.fromkeys(entry.add_on for entry in targets.CATALOGUE if not entry.installed):
         print(f"\nInstall {add_on} with:\n  {install_command(add_on)}")
+    return OK
+
+
+def _schema() -> int:
+    from lowerbench.report import storage
+
+    print(storage.schema())
     return OK
 
 

@@ -33,6 +33,11 @@ def unknown(what: str, name: str, known: Iterable[str], otherwise: str = "") -> 
     return BadInputError(f"unknown {what} {name!r}. {hint}".strip())
 
 
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -18,12 +18,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from lowerbench.errors import is_disk_full
+from lowerbench.errors import is_disk_full, printable
 from lowerbench.folder import Folder
 from lowerbench.plan import Job, Planned, Progress, Rejected
 from lowerbench.report import markdown, page, storage
 from lowerbench.report.format import VARIANTS, Report, Result
-from lowerbench.report.wording import printable
 from lowerbench.settings import Settings
 from lowerbench.workers import INTERRUPTS, Ended, Task, supervise
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from lowerbench.errors import printable
 from lowerbench.report import wording
 from lowerbench.report.cells import Cell, arrange, target_names
 from lowerbench.report.format import Report, Result
@@ -62,7 +63,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
 
 def _code(text: str, in_table: bool = False) -> str:
     """A code span: the one place where GitHub makes nothing of links, mentions or HTML."""
-    text = wording.printable(text)
+    text = printable(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     padding = " " if len(fence) > 1 else ""
     span = f"{fence}{padding}{text}{padding}{fence}"

@@ -5,6 +5,7 @@ from importlib import resources
 
 import jinja2
 
+from lowerbench.errors import printable
 from lowerbench.report import wording
 from lowerbench.report.cells import arrange, target_names
 from lowerbench.report.format import Report
@@ -16,7 +17,7 @@ def render(reports: Sequence[Report]) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: wording.printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     source = (resources.files(__package__) / "page.html.jinja").read_text(encoding="utf-8")
     return environment.from_string(source).render(

@@ -10,11 +10,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from lowerbench.errors import printable
 from lowerbench.report import wording
 from lowerbench.report.cells import Cell, arrange
 from lowerbench.report.format import Report
 from lowerbench.report.verdicts import Change
-from lowerbench.report.wording import printable
 
 WIDTH = 100
 _COLOURS = {"ok": "green", "unverified": "yellow"}

@@ -20,11 +20,6 @@ LEGEND = (
 _NONE = "-"
 
 
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that it cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def row(result: Result) -> tuple[str, ...]:
     """One entry for each of `HEADINGS`."""
     accuracy, delegation = result.accuracy, result.delegation
