@@ -1,9 +1,24 @@
+"""The examples in the docs run as they stand."""
+
 import re
 from pathlib import Path
 
+import pytest
 
-def test_the_readme_example_runs_and_reports_its_copies(capsys):
-    readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+PACKAGE = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"),
+    [
+        ("README.md", "copied to contiguous inside XnnpackBackend"),
+        ("../../docs/architecture.md", "rewritten as multiplications"),
+    ],
+)
+def test_an_example_runs_and_prints_its_findings(page, printed, capsys):
+    if not (PACKAGE / page).exists():
+        pytest.skip("the manual is not part of the source distribution")
+    text = (PACKAGE / page).read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     exec(example, {})
-    assert "copied to contiguous inside XnnpackBackend" in capsys.readouterr().out
+    assert printed in capsys.readouterr().out
