@@ -1,5 +1,8 @@
 """`--target NAME` keeps only that target's tests, and `--target none` those of no target."""
 
+import functools
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -33,17 +36,33 @@ def pytest_generate_tests(metafunc):
         )
 
 
-def pytest_collection_modifyitems(config, items):
-    def target_of(item):
-        return item.callspec.params.get("target", "none") if hasattr(item, "callspec") else "none"
+def _target_of(item):
+    return item.callspec.params.get("target", "none") if hasattr(item, "callspec") else "none"
 
+
+def pytest_collection_modifyitems(config, items):
     chosen = _chosen(config)
     ours = [item for item in items if item.path.parent == Path(__file__).parent]
-    dropped = {item for item in ours if target_of(item) not in chosen}
+    dropped = {item for item in ours if _target_of(item) not in chosen}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 
 
+@functools.cache
+def _obstacle(target):
+    """Why this machine cannot lower for `target`. VGF's compiler may need a newer C library."""
+    if not target.startswith("vgf"):
+        return ""
+    converter = Path(sysconfig.get_path("scripts"), "model-converter")
+    errors = subprocess.run([converter, "--version"], capture_output=True, text=True).stderr
+    return "model-converter needs a newer C library" if "GLIBC" in errors else ""
+
+
+def pytest_runtest_setup(item):
+    if reason := _obstacle(_target_of(item)):
+        pytest.skip(reason)
+
+
 @pytest.fixture(scope="session")
 def chosen_targets(pytestconfig):
-    return [name for name in _chosen(pytestconfig) if name != "none"]
+    return [name for name in _chosen(pytestconfig) if name != "none" and not _obstacle(name)]
