@@ -117,7 +117,12 @@ def lower_on_stock(model, *inputs, target="portable"):
 
 def succeeds(check):
     """Whether `check` returns, in a process of its own, since a kernel can abort."""
-    process = multiprocessing.get_context("fork").Process(target=check)
+
+    def in_the_fork():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+        check()
+
+    process = multiprocessing.get_context("fork").Process(target=in_the_fork)
     process.start()
     process.join()
     return process.exitcode == 0
