@@ -136,7 +136,7 @@ def sweep_cases():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("target", "shape", "neighbours", "dims"), sweep_cases(), ids=str)
+@pytest.mark.parametrize(("target", "shape", "neighbours", "dims"), list(sweep_cases()), ids=str)
 def test_the_cost_model_agrees_with_vela(target, shape, neighbours, dims, monkeypatch, capfd):
     """The saving that the sketches promise is the saving in the whole delegate."""
     promised, cheapest_form = [], passes.cheapest_form
