@@ -80,9 +80,12 @@ class Pte:
     def delegates(self):
         return len(self.plan().delegates)
 
+    def open(self):
+        return Runtime.get().load_program(self.program.buffer)
+
     def load(self, method="forward"):
         """The method as a function. Each input is put in the dim order that the `.pte` declares."""
-        loaded = Runtime.get().load_program(self.program.buffer).load_method(method)
+        loaded = self.open().load_method(method)
         orders = self.dim_orders("inputs", method)
         return lambda *inputs: loaded.execute(list(map(_as_declared, inputs, orders)))
 

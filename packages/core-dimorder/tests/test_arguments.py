@@ -12,6 +12,7 @@ from executorch.exir.dialects._ops import ops
 from executorch.exir.pass_base import ExportPass
 from executorch.exir.pass_manager import ExportedProgramPassManager, PassManager
 from executorch.exir.passes import MemoryPlanningPass
+from executorch.runtime import Runtime
 from torch import nn
 
 from core_dimorder import to_edge_transform_and_lower
@@ -102,6 +103,33 @@ def test_each_method_has_its_own_layouts_and_partitioner():
     assert [len(pte.plan(name).delegates) for name in programs] == [0, 2]
     for name in programs:
         pte.assert_matches(model, (x,), method=name)
+
+
+class PteAndWeights(Pte):
+    def __init__(self, edge, folder):
+        super().__init__(edge, ExecutorchBackendConfig(external_constants=True))
+        self.path = folder / "model.pte"
+        self.path.write_bytes(self.program.buffer)
+        self.program.write_tensor_data_to_file(folder)
+
+    def open(self):
+        (weights,) = self.path.parent.glob("*.ptd")
+        return Runtime.get().load_program(self.path, data_path=weights)
+
+
+def test_methods_that_share_a_weights_file_each_find_their_own_layout(tmp_path):
+    """Such a file has one tensor for each name, whichever methods read it."""
+    x, c, d = image(), image(), image()
+    methods = {
+        "last": (Calls(lambda c, d, x: x + c, c, d), x),
+        "plain": (Calls(lambda c, d, x: x + c, c, d), x.contiguous()),
+        "both_of_c": (Calls(lambda c, d, x: (x + c, c.cumsum(1)), c, d), x),
+        "both_of_d": (Calls(lambda c, d, x: (x + d, d.cumsum(1)), c, d), x),
+    }
+    edge = to_edge_transform_and_lower({name: export(*pair) for name, pair in methods.items()})
+    pte = PteAndWeights(edge, tmp_path)
+    for name, (model, example) in methods.items():
+        pte.assert_matches(model, (example,), method=name)
 
 
 @pytest.mark.parametrize("target", PARTITIONERS)

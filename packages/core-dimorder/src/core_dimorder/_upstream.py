@@ -13,7 +13,7 @@ from executorch.exir.dialects._ops import ops
 from executorch.exir.program._program import lift_constant_tensor_pass
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -23,6 +23,7 @@ __all__ = [
     "edge",
     "fake_mode_of",
     "faking",
+    "is_fake",
     "lift_constant_tensor_pass",
     "method_names",
     "pytree",

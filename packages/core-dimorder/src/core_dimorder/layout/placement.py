@@ -110,11 +110,13 @@ def _place(
     _restride(plan, [*inputs, *delegates.results(module)])
     for node, layout, readers in copies:
         if draft is not None and is_movable(node):
-            copy = _store_channels_last(draft, node, readers)
+            copy = _store_as(draft, node, torch.channels_last)
         else:
             copy = rewrite.insert_copy(node, layout, before=min(readers))
         for reader in readers:
             _redirect(reader, node, copy, [wish is layout for wish in outputs])
+        if draft is not None and not node.users:
+            draft.discard(node)
     return findings
 
 
@@ -140,17 +142,22 @@ def _redirect(reader: Node, old: Node, new: Node, output_takes_copy: list[bool])
 
 
 def _store_contiguous(draft: ProgramDraft) -> None:
-    for node in draft.inputs:
+    for node in list(draft.inputs):
         state = draft.state(node)
-        if state is not None and declared_layout(node.meta["val"]) is Layout.CHANNELS_LAST:
+        if state is None or declared_layout(node.meta["val"]) is not Layout.CHANNELS_LAST:
+            continue
+        if draft.stored(node) is None:
             draft.set_state(node, state.detach().clone(memory_format=torch.contiguous_format))
+        else:
+            node.replace_all_uses_with(_store_as(draft, node, torch.contiguous_format))
+            draft.discard(node)
 
 
-def _store_channels_last(draft: ProgramDraft, node: Node, readers: list[Node]) -> Node:
+def _store_as(draft: ProgramDraft, node: Node, memory_format: torch.memory_format) -> Node:
+    """The constant under a new name, since another method may read the old one from a `.ptd`."""
     stored = draft.stored(node)
     assert stored is not None
-    tensor = stored.detach().clone(memory_format=torch.channels_last)
-    if len(readers) < len(node.users) or any(reader.op == "output" for reader in readers):
-        return draft.store(tensor)
-    draft.set_state(node, tensor)
-    return node
+    copy = draft.store(stored.detach().clone(memory_format=memory_format))
+    if "custom" in node.meta:  # It holds the tag that sends a constant to a `.ptd`.
+        copy.meta["custom"] = dict(node.meta["custom"])
+    return copy

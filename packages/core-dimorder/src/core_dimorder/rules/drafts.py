@@ -6,10 +6,12 @@ An `ExportedProgram` takes constants as placeholders that its signature lists, a
 
 import copy
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import Any, Protocol, cast
 
+import torch
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -22,7 +24,7 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Graph, GraphModule, Node
 
-from core_dimorder._upstream import fake_mode_of
+from core_dimorder._upstream import fake_mode_of, is_fake
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -71,8 +73,14 @@ def _copy_graphs(root: GraphModule) -> GraphModule:
     return result
 
 
-def _unused_name(taken: set[str]) -> str:
-    return next(name for i in itertools.count() if (name := f"_rewritten_{i}") not in taken)
+def _name_for(tensor: Tensor, taken: set[str]) -> str:
+    """Methods that share a weights file share its names, so a name must follow from the tensor."""
+    digest = hashlib.blake2b(repr((tensor.dtype, tensor.shape, tensor.stride())).encode())
+    if not (is_fake(tensor) or tensor.is_meta):
+        packed = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        digest.update(packed.flatten().view(torch.uint8).numpy().data)
+    names = (f"_rewritten_{digest.hexdigest()[:16]}_{i}" for i in itertools.count())
+    return next(name for name in names if name not in taken)
 
 
 class ModuleDraft:
@@ -88,7 +96,7 @@ class ModuleDraft:
         return value if isinstance(value, Tensor) else None
 
     def store(self, tensor: Tensor) -> Node:
-        name = _unused_name(set(dir(self.root)))
+        name = _name_for(tensor, set(dir(self.root)))
         if isinstance(tensor, nn.Parameter):
             self.root.register_parameter(name, tensor)
         else:
@@ -151,7 +159,7 @@ class ProgramDraft:
         node.meta["val"] = self.fake_mode.from_tensor(tensor, static_shapes=True)
 
     def store(self, tensor: Tensor) -> Node:
-        target = _unused_name({*self._state_dict, *self._constants})
+        target = _name_for(tensor, {*self._state_dict, *self._constants})
         trainable = isinstance(tensor, nn.Parameter)
         graph = self.root.graph
         # Export expects parameters first, and every stored tensor ahead of the user's inputs.
