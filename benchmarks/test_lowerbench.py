@@ -1,9 +1,11 @@
 """What lowerbench itself costs: start-up, time beyond the calls that it wraps, and memory."""
 
+import json
 import resource
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -47,6 +49,18 @@ for quantized in (False, False, True, True):
     pte = edge.to_executorch().buffer
     open("stock.pte", "wb").write(pte)
     Runtime.get().load_program(pte).load_method("forward").execute(inputs)
+"""
+
+# The time of one call, in a process that has loaded nothing but the runtime.
+BARE_RUNTIME = """
+import statistics, sys, timeit, torch
+from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+from executorch.runtime import Runtime
+
+_unsafe_reset_threadpool(1)
+program = Runtime.get().load_program(sys.argv[1])
+method, inputs = program.load_method("forward"), [torch.randn(1, 3, 64, 64)]
+print(1e3 * statistics.median(timeit.repeat(lambda: method.execute(inputs), number=1, repeat=100)))
 """
 
 
@@ -106,6 +120,16 @@ def test_time_against_the_stock_calls(benchmark, figure, project):
     for clock, whole, wrapped in zip(("wall", "CPU"), ours, stock, strict=True):
         name = f"lowerbench, {clock} time of a run / of the stock calls"
         figure(name, whole / wrapped, kind="measured", target="at most 1.25")
+
+
+@pytest.mark.benchmark(group="lowerbench: a whole run")
+def test_reported_latency_against_the_bare_runtime(benchmark, figure, project):
+    command = [*LOWERBENCH, "run", "models.py:resnet18", "--target=xnnpack", "-o", "."]
+    benchmark.pedantic(seconds, args=(command,), rounds=1)
+    result = json.loads(Path("report.json").read_text())["results"][-1]
+    bare = subprocess.check_output([sys.executable, "-c", BARE_RUNTIME, result["pte"]], text=True)
+    ratio = result["latency"]["ms"] / float(bare)
+    figure("lowerbench, reported latency / the bare runtime's", ratio, kind="measured", target="1")
 
 
 @pytest.mark.benchmark(group="lowerbench: a whole run")

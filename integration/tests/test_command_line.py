@@ -112,3 +112,11 @@ def test_advice_after_a_wheel_install_names_the_wheels_beside_it(advice, tmp_pat
 
 def test_advice_is_never_a_bare_name(advice):
     assert all("/packages/" in word for word in advice(None))
+
+
+def test_the_runtime_loads_before_the_quantized_kernels():
+    """The other order makes XNNPACK several times slower, and so every latency wrong."""
+    script = "import sys, lowerbench.session; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    runtime = loaded.index("executorch.extension.pybindings.portable_lib")
+    assert runtime < loaded.index("executorch.kernels.quantized")

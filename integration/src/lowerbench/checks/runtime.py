@@ -4,10 +4,9 @@ import multiprocessing
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Any, TypeVar
 
-import executorch.kernels.quantized  # noqa: F401  (registers the kernels)
 from executorch.exir import schema
 from executorch.runtime import Runtime
 from packaging.version import Version
@@ -15,6 +14,10 @@ from torch import Tensor
 
 from lowerbench._upstream import set_runtime_threads
 from lowerbench.checks.layouts import from_memory, is_laid_out, memory_of, usual_order
+
+# This registers the quantized kernels, and must follow the import of the runtime. If their library
+# is what loads XNNPACK, some of XNNPACK's symbols bind to torch's and it runs several times slower.
+import_module("executorch.kernels.quantized")
 
 T = TypeVar("T")
 
