@@ -160,6 +160,21 @@ def test_the_users_backend_config_applies():
     pte.assert_matches(model, (x,))
 
 
+@pytest.mark.parametrize("writes", [1, 2])
+def test_the_result_of_an_in_place_write_outlives_the_tensors_made_after_it(writes):
+    def update(index, x):
+        y = x.sin()
+        for value in range(writes):
+            y = y.index_put((index - value,), torch.full((1, 3, 5, 7), float(value)))
+        return x.relu().exp().flip(2), y, y.flip(3)
+
+    model, x = Calls(update, torch.tensor([1])), image()
+    config = ExecutorchBackendConfig(run_reinplace_pass=True)
+    pte = Pte(to_edge_transform_and_lower(export(model, x)), config)
+    assert pte.kernels.count("index_put_") == writes
+    pte.assert_matches(model, (x,))
+
+
 def test_an_etrecord_is_made_on_request():
     program = export(last(network()), image())
     edge = to_edge_transform_and_lower(

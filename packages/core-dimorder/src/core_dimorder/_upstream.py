@@ -26,6 +26,7 @@ __all__ = [
     "is_fake",
     "lift_constant_tensor_pass",
     "method_names",
+    "overwritten_operand",
     "pytree",
     "rejects_copies",
     "set_programs",
@@ -58,6 +59,13 @@ def writes_in_place(node: torch.fx.Node) -> bool:
     """Whether an Edge node overwrites an operand, by its schema or after `reinplace_pass`."""
     schema = getattr(node.target, "_schema", None)
     return bool(schema and schema.is_mutable) or "_share_alloc_with_arg_idx" in node.meta
+
+
+def overwritten_operand(node: torch.fx.Node) -> torch.fx.Node | None:
+    """The first operand, if the operator's schema writes to it. An `out` argument is not one."""
+    arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    first = node.args[0] if arguments and node.args and arguments[0].is_write else None
+    return first if isinstance(first, torch.fx.Node) else None
 
 
 def set_programs(manager: EdgeProgramManager, programs: dict[str, ExportedProgram]) -> None:

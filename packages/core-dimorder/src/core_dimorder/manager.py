@@ -19,6 +19,7 @@ from core_dimorder import _upstream
 from core_dimorder.findings import Finding
 from core_dimorder.layout.absorption import AbsorbingPartitioner, can_absorb
 from core_dimorder.layout.boundary import Boundary, user_outputs
+from core_dimorder.layout.lifetimes import extend_in_place_lifetimes
 from core_dimorder.layout.placement import place_in_graph, place_in_program, without_layouts
 from core_dimorder.layout.rewrite import declare_channels_last_3d
 
@@ -103,7 +104,7 @@ class LayoutProgramManager(EdgeProgramManager):  # type: ignore[misc]
         config = config or ExecutorchBackendConfig()
         to_out_variants = config.to_out_var_pass
         # A pass in the config is not told its method. They come one by one, in this order.
-        names = iter(_upstream.method_names(self))
+        names, converted = (iter(_upstream.method_names(self)) for _ in range(2))
 
         def place_layout_copies(module: GraphModule) -> PassResult:
             name = next(names)
@@ -118,7 +119,10 @@ class LayoutProgramManager(EdgeProgramManager):  # type: ignore[misc]
 
         def declare_and_convert(module: GraphModule) -> Any:
             declare_channels_last_3d(module)
-            return to_out_variants(module)
+            result = to_out_variants(module)
+            if self._methods[next(converted)].has_layouts:
+                extend_in_place_lifetimes(result.graph_module)
+            return result
 
         passes = [*config.passes, place_layout_copies]
         ours = replace(config, passes=passes, to_out_var_pass=declare_and_convert)
