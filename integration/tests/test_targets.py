@@ -208,6 +208,5 @@ def test_the_whole_zoo_is_never_worse_than_stock(tmp_path, target):
     models = {result["model"] for result in finished.report["results"]}
     assert len(models) >= 12
     for model in models:
+        assert finished.result(model, target)["status"] == "ok", model
         assert_no_worse_than_stock(finished, model, target)
-    statuses = [finished.result(model, target)["status"] for model in models]
-    assert statuses.count("ok") >= 9
