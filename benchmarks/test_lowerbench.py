@@ -114,12 +114,13 @@ def test_start_up(benchmark, figure, name, arguments, status):
 
 @pytest.mark.benchmark(group="lowerbench: a whole run")
 def test_time_against_the_stock_calls(benchmark, figure, project):
-    stock = seconds([sys.executable, "stock.py"])
-    command = [*LOWERBENCH, "run", "models.py:resnet18", "--target=xnnpack,xnnpack-int8"]
-    ours = benchmark.pedantic(seconds, args=(command,), rounds=1)
-    for clock, whole, wrapped in zip(("wall", "CPU"), ours, stock, strict=True):
+    """Stock, ours, ours, stock: a drift in the machine's speed then reaches both alike."""
+    stock = [sys.executable, "stock.py"]
+    ours = [*LOWERBENCH, "run", "models.py:resnet18", "--target=xnnpack,xnnpack-int8"]
+    runs = benchmark.pedantic(lambda: list(map(seconds, (stock, ours, ours, stock))), rounds=1)
+    for clock, (a, b, c, d) in zip(("wall", "CPU"), zip(*runs, strict=True), strict=True):
         name = f"lowerbench, {clock} time of a run / of the stock calls"
-        figure(name, whole / wrapped, kind="measured", target="at most 1.25")
+        figure(name, (b + c) / (a + d), kind="measured", target="at most 1.25")
 
 
 @pytest.mark.benchmark(group="lowerbench: a whole run")
