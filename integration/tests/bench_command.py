@@ -56,7 +56,7 @@ def lowerbench(*arguments):
 
 def run(folder, *arguments, targets=("portable",), latency=False):
     """`lowerbench run`, forked from this process so that the tests pay for torch's import once."""
-    importlib.import_module("lowerbench.session")
+    importlib.import_module("lowerbench.runs.scheduler")
     options = [f"--target={name}" for name in targets] + ([] if latency else ["--no-latency"])
     finished = lowerbench("run", *arguments, *options, "-o", folder)
     finished.folder = folder

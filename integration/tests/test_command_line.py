@@ -9,8 +9,8 @@ from importlib import metadata
 import pytest
 from bench_command import HERE, SAMPLE, SCRIPT, lowerbench
 
-from lowerbench.install import install_command
-from lowerbench.options import build_parser
+from lowerbench.cli import build_parser
+from lowerbench.targets.install import install_command
 
 CHECKOUT = HERE.parent.parent
 
@@ -116,7 +116,7 @@ def test_advice_is_never_a_bare_name(advice):
 
 def test_the_runtime_loads_before_the_quantized_kernels():
     """The other order makes XNNPACK several times slower, and so every latency wrong."""
-    script = "import sys, lowerbench.session; print(*sys.modules)"
+    script = "import sys, lowerbench.runs.scheduler; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     runtime = loaded.index("executorch.extension.pybindings.portable_lib")
     assert runtime < loaded.index("executorch.kernels.quantized")

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from bench_command import COMMAND, SCRIPT, lowerbench, member, run
 
-from lowerbench.folder import Folder
+from lowerbench.runs.folder import Folder
 
 
 @pytest.fixture(scope="module")

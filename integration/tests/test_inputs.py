@@ -16,8 +16,7 @@ from bench_command import HERE, SCRIPT, lowerbench, member, run
 from executorch.runtime import Runtime
 from PIL import Image
 
-from lowerbench import sources
-from lowerbench.models import photos, subject
+from lowerbench.models import photos, sources, subject
 from lowerbench.models.model import Call, Model, Normalization
 from lowerbench.settings import Settings
 

@@ -8,7 +8,7 @@ import pytest
 from bench_command import SAMPLE, lowerbench
 
 import lowerbench as package
-from lowerbench.options import build_parser
+from lowerbench.cli import build_parser
 from lowerbench.report import storage
 
 THRESHOLDS = "-v --verbose --min-coverage=90 --max-delegates=1"

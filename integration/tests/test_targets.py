@@ -12,8 +12,8 @@ from bench_command import member, run
 from executorch.runtime import Runtime
 
 from lowerbench import targets
-from lowerbench.checks.relay import Relay
-from lowerbench.checks.runtime import bind
+from lowerbench.execution.relay import Relay
+from lowerbench.execution.runtime import bind
 from lowerbench.settings import Settings
 
 DELEGATING = [entry.name for entry in targets.CATALOGUE if entry.name != "portable"]

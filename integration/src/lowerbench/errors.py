@@ -25,6 +25,10 @@ class UnverifiableError(Exception):
     """The program may be right, but this machine cannot compute its outputs."""
 
 
+class NativeError(RuntimeError):
+    """Native code printed its reason and gave up. The message is its error code, if it has one."""
+
+
 def unknown(what: str, name: str, known: Iterable[str], otherwise: str = "") -> BadInputError:
     """The error for a name that is not among `known`, with the nearest one that is."""
     spellings = {candidate.lower(): candidate for candidate in known}
@@ -42,11 +46,22 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def root_cause(error: BaseException) -> str:
-    """The innermost error's first paragraph. Outer ones only say which pass was running."""
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError, so only its words tell.
+    error = innermost(error)
+    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+
+
+def innermost(error: BaseException) -> BaseException:
     while error.__cause__ is not None:
         error = error.__cause__
-    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+    return error
+
+
+def root_cause(error: BaseException) -> str:
+    """The innermost error's first paragraph. Outer ones only say which pass was running."""
+    error = innermost(error)
+    if is_out_of_memory(error):
         return "out of memory"
     message = error.msg if isinstance(error, SyntaxError) else str(error)
     paragraph = " ".join(message.strip().split("\n\n")[0].split())

@@ -1,1 +1,1 @@
-"""What is learned from a lowered program: where it runs, what it computes, and how fast."""
+"""What is learned from a lowered program: where it runs, and whether it is right."""

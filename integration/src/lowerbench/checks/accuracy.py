@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowerbench.checks.layouts import from_memory, memory_of
 from lowerbench.errors import UnverifiableError
+from lowerbench.execution.layouts import from_memory, memory_of
 from lowerbench.report.format import Difference
 from lowerbench.settings import Tolerance
 

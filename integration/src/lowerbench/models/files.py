@@ -15,8 +15,8 @@ from torch import nn
 
 from lowerbench.errors import BadInputError, root_cause, unknown
 from lowerbench.models.model import Call, Model
+from lowerbench.models.sources import Source
 from lowerbench.settings import Settings
-from lowerbench.sources import Source
 
 
 def load_saved(path: Path) -> Model:
@@ -25,10 +25,10 @@ def load_saved(path: Path) -> Model:
             program = torch.export.load(file)
     except Exception as error:
         raise BadInputError(
-            f"{path} is damaged, or torch {torch.__version__} cannot load it: {root_cause(error)}"
+            f"the file is damaged, or torch {torch.__version__} cannot load it: {root_cause(error)}"
         ) from error
     if program.example_inputs is None:
-        raise BadInputError(f"{path} has no example inputs. Set `example_inputs` before saving.")
+        raise BadInputError("it has no example inputs. Set `example_inputs` before saving.")
     return Model(program.module(), Call(*program.example_inputs), program=program)
 
 
@@ -37,11 +37,11 @@ def script_members(source: Source) -> list[Source]:
     found = _find(source)[1]
     if not isinstance(found, Mapping):
         if source.member is not None:
-            raise BadInputError(f"{source}: {source.name} is not a dict.")
+            raise BadInputError(f"{source.name} is not a dict.")
         return [source]
     keys = [str(key) for key in found]
     if not keys or not all(map(callable, found.values())):
-        raise BadInputError(f"{source} must be a dict of functions that return (module, inputs).")
+        raise BadInputError("it must be a dict of functions that return (module, inputs).")
     pattern = "*" if source.member is None else source.member
     chosen = [source.member] if source.member in keys else fnmatch.filter(keys, pattern)
     if not chosen:
@@ -56,7 +56,7 @@ def load_script(source: Source, settings: Settings) -> Model:
         keywords = dict(getattr(script, "ModelKwargs", None) or {})
         if inputs is None and not keywords:
             if not settings.input_shapes:
-                raise BadInputError(f"{source} has no ModelInputs. Add it, or give --input-shape.")
+                raise BadInputError("it has no ModelInputs. Add it, or give --input-shape.")
             inputs = tuple(torch.rand(shape) for shape in settings.input_shapes)
     else:
         if isinstance(found, Mapping):
@@ -64,7 +64,7 @@ def load_script(source: Source, settings: Settings) -> Model:
         built = found()
         if not isinstance(built, tuple | list) or len(built) not in (2, 3):
             raise BadInputError(
-                f"{source} must return (module, inputs) or (module, inputs, dynamic_shapes), "
+                "it must return (module, inputs) or (module, inputs, dynamic_shapes), "
                 f"and returned a {type(built).__name__}."
             )
         module, inputs, dynamic_shapes = (*built, None)[:3]
@@ -73,7 +73,7 @@ def load_script(source: Source, settings: Settings) -> Model:
         module = module()
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise BadInputError(
-            f"{source}: the model must be a plain torch.nn.Module, not a {type(module).__name__}."
+            f"the model must be a plain torch.nn.Module, not a {type(module).__name__}."
         )
     model = Model(module, _as_call(module, inputs, keywords), dynamic_shapes)
     # An exported module says that it is training, whatever its graph does, and has no eval().
@@ -104,7 +104,7 @@ def _find(source: Source) -> tuple[ModuleType, Any]:
     if not source.name:
         if "ModelUnderTest" not in names:
             raise BadInputError(
-                f"{source} defines no model. Define ModelUnderTest and ModelInputs, or name a "
+                "it defines no model. Define ModelUnderTest and ModelInputs, or name a "
                 f"function that returns (module, inputs), as in {source}:NAME."
             )
         return script, script.ModelUnderTest
@@ -113,7 +113,7 @@ def _find(source: Source) -> tuple[ModuleType, Any]:
     found = getattr(script, source.name)
     if isinstance(found, nn.Module) or not (callable(found) or isinstance(found, Mapping)):
         raise BadInputError(
-            f"{source} must be a function that returns (module, inputs), or a dict of them."
+            "it must be a function that returns (module, inputs), or a dict of them."
         )
     return script, found
 

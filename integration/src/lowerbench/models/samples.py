@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lowerbench.checks.layouts import is_laid_out, to_channels_last
 from lowerbench.errors import BadInputError
+from lowerbench.execution.layouts import is_laid_out, to_channels_last
 from lowerbench.models import photos
 from lowerbench.models.model import Call, Model, Normalization, evaluate
 from lowerbench.settings import Settings

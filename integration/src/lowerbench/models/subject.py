@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from lowerbench._upstream import schema_name
-from lowerbench.checks.layouts import convert_weights, to_channels_last
 from lowerbench.errors import BadInputError, cause_at_users_line
+from lowerbench.execution.layouts import convert_weights, to_channels_last
 from lowerbench.models import files, libraries, zoo
 from lowerbench.models.model import Call, Model, evaluate
 from lowerbench.models.samples import make_samples, reshape_example
 from lowerbench.models.seeding import seed_weights
+from lowerbench.models.sources import Source
 from lowerbench.settings import Settings
-from lowerbench.sources import Source
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ import torch
 import torchvision
 from torch import nn
 
-from lowerbench.checks.layouts import convert_weights, to_channels_last
 from lowerbench.errors import unknown
+from lowerbench.execution.layouts import convert_weights, to_channels_last
 from lowerbench.models import networks
 from lowerbench.models.model import IMAGENET, Call, Model
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from lowerbench.errors import BadInputError, unknown
-from lowerbench.install import install_command
 from lowerbench.settings import Settings
+from lowerbench.targets.install import install_command
 
 if TYPE_CHECKING:
     from lowerbench.targets.base import Target

@@ -14,7 +14,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 import core_dimorder
 from core_dimorder import Finding
 from lowerbench.checks.delegation import REASON
-from lowerbench.checks.relay import Emulator
+from lowerbench.execution.relay import Emulator
 from lowerbench.report.format import Cost, Latency
 from lowerbench.settings import Settings
 from lowerbench.targets import Entry
@@ -36,6 +36,9 @@ class Target:
     @property
     def precision(self) -> str:
         return "int8" if self.entry.quantized else "fp32"
+
+    def warm_up(self) -> None:
+        """Work that the toolchain caches. It is done once, before the forks that inherit it."""
 
     def quantizer(self, fixed: bool) -> Quantizer:
         """Called only for a target whose entry is `quantized`."""

@@ -17,7 +17,7 @@ import coreml_padfix
 from core_dimorder import Finding
 from coreml_padfix import mil
 from lowerbench._upstream import coreml_rejection
-from lowerbench.checks.relay import Emulator
+from lowerbench.execution.relay import Emulator
 from lowerbench.report.format import Cost, Latency
 from lowerbench.targets.base import Target
 

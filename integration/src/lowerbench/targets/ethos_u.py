@@ -11,9 +11,11 @@ from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.quantizer import EthosUQuantizer
 from executorch.backends.cortex_m.passes.replace_quant_nodes_pass import ReplaceQuantNodesPass
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+from torch.export import ExportedProgram
 
 import arm_flip
-from lowerbench.errors import BadInputError, unknown
+from core_dimorder import Finding
+from lowerbench.errors import BadInputError, NativeError, innermost, unknown
 from lowerbench.report.format import Cost, Latency
 from lowerbench.settings import Settings
 from lowerbench.targets import Entry
@@ -39,6 +41,18 @@ class EthosU(Tosa):
             # A copy, because Vela's command line is split at spaces.
             config_ini=shutil.copyfile(own, "vela.ini") if own else None,
         )
+
+    def lower(
+        self, program: ExportedProgram, fixed: bool
+    ) -> tuple[ExecutorchProgramManager, list[Finding]]:
+        try:
+            return super().lower(program, fixed)
+        except Exception as error:
+            # Vela prints its error and returns, so what is raised is only that a file is missing.
+            inner = innermost(error)
+            if isinstance(inner, FileNotFoundError) and str(inner.filename).endswith("_vela.npz"):
+                raise NativeError from error
+            raise
 
     def prepare(self, edge: EdgeProgramManager) -> EdgeProgramManager:
         return edge.transform([ReplaceQuantNodesPass()])

@@ -27,8 +27,8 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 import arm_flip
 from lowerbench._upstream import ARM_DUMP_KEY, unchecked_edge_config, with_rejections
 from lowerbench.checks.macs import is_dynamic
-from lowerbench.checks.relay import Emulator, lowered_modules, payloads
 from lowerbench.errors import UnverifiableError
+from lowerbench.execution.relay import Emulator, lowered_modules, payloads
 from lowerbench.targets.base import Target
 
 # NumPy has no such floats, so the reference model takes their bits.

@@ -9,7 +9,7 @@ from executorch.exir import ExecutorchProgramManager
 from executorch.runtime import Runtime
 
 import arm_flip
-from lowerbench.checks.relay import Emulator
+from lowerbench.execution.relay import Emulator
 from lowerbench.targets.tosa import Tosa
 from lowerbench.targets.vulkan import ml_driver
 

@@ -18,12 +18,13 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from lowerbench.targets.base import Target
 
-# The backend traces these patterns once in a process, which takes seconds. Forks inherit them.
-bilinear_2d.get_graphs_dict()
-sdpa.get_graphs()
-
 
 class Xnnpack(Target):
+    def warm_up(self) -> None:
+        # The backend traces these patterns once in a process, which takes seconds.
+        bilinear_2d.get_graphs_dict()
+        sdpa.get_graphs()
+
     def quantizer(self, fixed: bool) -> Quantizer:
         return XNNPACKQuantizer().set_global(get_symmetric_quantization_config(is_per_channel=True))
 

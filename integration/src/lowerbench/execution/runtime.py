@@ -1,8 +1,10 @@
 """Call a program on the ExecuTorch runtime, the way that a C++ caller would."""
 
+import contextlib
 import multiprocessing
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module, metadata
 from typing import Any, TypeVar
@@ -13,7 +15,8 @@ from packaging.version import Version
 from torch import Tensor
 
 from lowerbench._upstream import set_runtime_threads
-from lowerbench.checks.layouts import from_memory, is_laid_out, memory_of, usual_order
+from lowerbench.errors import NativeError
+from lowerbench.execution.layouts import from_memory, is_laid_out, memory_of, usual_order
 
 # This registers the quantized kernels, and must follow the import of the runtime. If their library
 # is what loads XNNPACK, some of XNNPACK's symbols bind to torch's and it runs several times slower.
@@ -30,11 +33,23 @@ class Method:
 
     def __init__(self, pte: bytes, threads: int) -> None:
         set_runtime_threads(threads)
-        self._program = Runtime.get().load_program(pte)
-        self._method = self._program.load_method("forward")
+        with _native_errors():
+            self._program = Runtime.get().load_program(pte)
+            self._method = self._program.load_method("forward")
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        return list(self._method.execute(arguments))
+        with _native_errors():
+            return list(self._method.execute(arguments))
+
+
+@contextlib.contextmanager
+def _native_errors() -> Iterator[None]:
+    """The runtime prints its reason. What it raises holds only a code."""
+    try:
+        yield
+    except RuntimeError as error:
+        code = re.search(r"0x[0-9a-f]+", str(error))
+        raise NativeError(f"error {code[0]}" if code else "") from error
 
 
 def bind(plan: schema.ExecutionPlan, inputs: Sequence[Any]) -> list[Any]:

@@ -1,30 +1,28 @@
-"""The command line's side of a run: start the session, show progress, and keep the report saved.
+"""The caller's side of a run: start the scheduler, show progress, and keep the report saved.
 
 It imports no torch, so it answers Ctrl-C at once and outlives whatever the toolchains do.
 """
 
 import contextlib
-import os
 import signal
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
 from lowerbench.errors import is_disk_full, printable
-from lowerbench.folder import Folder
-from lowerbench.plan import Job, Planned, Progress, Rejected
 from lowerbench.report import markdown, page, storage
 from lowerbench.report.format import VARIANTS, Report, Result
+from lowerbench.runs.events import Event, Planned, Progress, Rejected
+from lowerbench.runs.folder import Folder
+from lowerbench.runs.jobs import Job
+from lowerbench.runs.workers import INTERRUPTS, Ended, Task, prepare_for_toolchains, supervise
 from lowerbench.settings import Settings
-from lowerbench.workers import INTERRUPTS, Ended, Task, supervise
 
 # Saving after every result would take time quadratic in the size of a suite.
 _SAVE_INTERVAL_SECONDS = 2.0
@@ -41,17 +39,20 @@ class Outcome:
     rejections: list[str] = field(default_factory=list)
 
 
-def run(jobs: Sequence[Job], settings: Settings, output: Path, arguments: Sequence[str]) -> Outcome:
+def record(
+    jobs: Sequence[Job], settings: Settings, output: Path, arguments: Sequence[str]
+) -> Outcome:
     with (
         Folder.open(output) as folder,
         tempfile.TemporaryDirectory(prefix="lowerbench-", ignore_cleanup_errors=True) as scratch,
-        _stopping_once(),
+        stopping_once(),
     ):
         recorder = _Recorder(folder, storage.new_report(arguments), jobs)
         outcome = recorder.outcome
         try:
             log = folder.log("run")
-            task = Task(None, partial(_session, jobs, settings, folder, Path(scratch)), log)
+            work = partial(_schedule, jobs, settings, folder, Path(scratch))
+            task = Task(None, work, log, leads_group=True)
             _say("importing the toolchains")
             with contextlib.closing(supervise([task])) as events:
                 for _, event in events:
@@ -65,14 +66,13 @@ def run(jobs: Sequence[Job], settings: Settings, output: Path, arguments: Sequen
     return outcome
 
 
-def _session(jobs: Sequence[Job], settings: Settings, folder: Folder, scratch: Path) -> Any:
-    # A thread pool does not survive a fork, and --jobs is the way to use more cores.
-    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    # VGF's compiler is a program in this environment, which need not be activated.
-    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    from lowerbench import session
+def _schedule(
+    jobs: Sequence[Job], settings: Settings, folder: Folder, scratch: Path
+) -> Iterator[Event]:
+    prepare_for_toolchains(scratch)
+    from lowerbench.runs import scheduler
 
-    return session.run(jobs, settings, folder, scratch)
+    return scheduler.schedule(jobs, settings, folder, scratch)
 
 
 class _Recorder:
@@ -85,7 +85,7 @@ class _Recorder:
         self._expected = 0
         self._saved = 0.0
 
-    def take(self, event: Planned | Progress | Rejected | Result | Ended, log: Path) -> None:
+    def take(self, event: Event | Ended, log: Path) -> None:
         match event:
             case Planned():
                 self._models = list(event.models)
@@ -149,7 +149,7 @@ def _ignore_interrupts() -> None:
 
 
 @contextlib.contextmanager
-def _stopping_once() -> Iterator[None]:
+def stopping_once() -> Iterator[None]:
     """The first signal raises KeyboardInterrupt. Later ones must not cut the cleaning short."""
 
     def stop(*_: object) -> None:

@@ -1,15 +1,12 @@
 """The process that imports the toolchains once, and forks all the work of a run.
 
-session ─┬─ model: load, run eagerly, export ─┬─ trial: one target, stock
-         ├─ model ...                         └─ trial: one target, fixed ...
-         └─ timing, one at a time, when all the rest has ended
+scheduler ─┬─ model: load, run eagerly, export ─┬─ trial: one target, stock
+           ├─ model ...                         └─ trial: one target, fixed ...
+           └─ timing, one at a time, when all the rest has ended
 """
 
 import contextlib
-import errno
 import gc
-import re
-import tempfile
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,35 +17,37 @@ from pathlib import Path
 import msgspec
 import torch
 
-from lowerbench.checks import timing
-from lowerbench.checks.runtime import away_from_forks
-from lowerbench.errors import BadInputError, cause_at_users_line, native_complaint
-from lowerbench.folder import Folder, file_stem
+from lowerbench.errors import BadInputError, cause_at_users_line, is_out_of_memory
+from lowerbench.execution import timing
+from lowerbench.execution.runtime import away_from_forks
 from lowerbench.models import subject as subjects
 from lowerbench.models.samples import require_readable_images
-from lowerbench.plan import Job, Planned, Progress, Rejected
+from lowerbench.models.sources import Source
 from lowerbench.report.format import VARIANTS, Failure, Result
+from lowerbench.runs.events import Entered, Event, Planned, Progress, Rejected, Stage
+from lowerbench.runs.folder import Folder, file_stem
+from lowerbench.runs.jobs import Job
+from lowerbench.runs.trial import Trial, run_trials, stop_if_disk_full, stopped_at
+from lowerbench.runs.workers import Clock, Ended, Task, supervise
 from lowerbench.settings import Settings
-from lowerbench.sources import Source
 from lowerbench.targets.base import Target
-from lowerbench.trial import Trial, stopped_at
-from lowerbench.workers import Clock, Ended, Task, supervise
-
-Event = Planned | Progress | Rejected | Result
 
 
-def run(jobs: Sequence[Job], settings: Settings, folder: Folder, scratch: Path) -> Iterator[Event]:
+def schedule(
+    jobs: Sequence[Job], settings: Settings, folder: Folder, scratch: Path
+) -> Iterator[Event]:
     """A result may come twice: the second time with its latency."""
-    tempfile.tempdir = str(scratch)
     torch.set_num_threads(1)
     try:
         require_readable_images(settings)
         entries = dict.fromkeys(entry for job in jobs for entry in job.targets)
         targets = {entry.name: entry.open(settings) for entry in entries}
+        for target in targets.values():
+            target.warm_up()
         # Collections then skip the toolchains' objects, which is faster and keeps pages shared.
         gc.freeze()
-        session = _Session(settings, folder, scratch, targets)
-        jobs = session.expand(jobs)
+        scheduler = _Scheduler(settings, folder, scratch, targets)
+        jobs = scheduler.expand(jobs)
     except BadInputError as error:
         yield Rejected(str(error))
         return
@@ -57,16 +56,16 @@ def run(jobs: Sequence[Job], settings: Settings, folder: Folder, scratch: Path) 
         sum(len(job.targets) for job in jobs) * len(VARIANTS),
     )
     to_time = defaultdict(list)
-    for event in session.lower(jobs):
+    for event in scheduler.lower(jobs):
         yield event
-        if isinstance(event, Result) and session.can_time(event):
+        if isinstance(event, Result) and scheduler.can_time(event):
             to_time[event.model, event.target].append(event)
     for results in to_time.values():
-        yield from session.time(sorted(results, key=lambda r: VARIANTS.index(r.variant)))
+        yield from scheduler.time(sorted(results, key=lambda r: VARIANTS.index(r.variant)))
 
 
 @dataclass(frozen=True)
-class _Session:
+class _Scheduler:
     settings: Settings
     folder: Folder
     scratch: Path
@@ -108,18 +107,21 @@ class _Session:
         width = self.settings.jobs // lanes
         tasks = (Task(job, partial(self._model, job, width), logs[job]) for job in jobs)
         owed = {job: {(r.target, r.variant): r for r in _blank_results(job)} for job in jobs}
-        stages: dict[Job, Failure] = {}
+        stages: dict[Job, Stage] = dict.fromkeys(jobs, "model")
+        failures: dict[Job, Failure] = {}
         for job, message in supervise(tasks, jobs=lanes, timeout=self.settings.timeout):
             match message:
+                case Entered():
+                    stages[job] = message.stage
                 case Failure():
-                    stages[job] = message
+                    failures[job] = message
                 case Ended():
-                    _stop_if_disk_full(message)
-                    failure = stages.pop(job, Failure(stage="model", cause=""))
+                    stop_if_disk_full(message)
+                    failure = failures.pop(job, Failure(stage=stages[job], cause=message.cause))
                     for blank in owed.pop(job).values():
                         self.folder.pte(blank.model, blank.target, blank.variant)  # A stale one.
                         blank = msgspec.structs.replace(blank, log=self.folder.relative(logs[job]))
-                        yield stopped_at(blank, failure.stage, failure.cause or message.cause)
+                        yield stopped_at(blank, failure.stage, failure.cause)
                 case _:
                     if isinstance(message, Result):
                         del owed[job][message.target, message.variant]
@@ -127,8 +129,8 @@ class _Session:
                         owed[job].clear()
                     yield message
 
-    def _model(self, job: Job, width: int) -> Iterator[Event | Failure | Clock]:
-        """Runs in a worker. A `Failure` is what its results get, should it end without them."""
+    def _model(self, job: Job, width: int) -> Iterator[Event | Entered | Failure | Clock]:
+        """Runs in a worker. A `Failure` is one that all the model's results share."""
         yield Progress(f"exporting {job.source}")
         settings = replace(self.settings, channels_last=job.channels_last)
         try:
@@ -137,43 +139,35 @@ class _Session:
         except (Exception, SystemExit) as error:
             rejection = _rejection(job.source, error)
             # One bad member does not make a whole suite bad input.
-            is_result = job.source.member is not None or rejection.message.endswith("out of memory")
+            is_result = job.source.member is not None or is_out_of_memory(error)
             yield Failure(stage="model", cause=rejection.message) if is_result else rejection
             return
-        yield Failure(stage="export", cause="")
+        yield Entered("export")
         try:
             program = subjects.export(model, samples[0], settings)
         except Exception as error:
             traceback.print_exc()
             yield Failure(stage="export", cause=cause_at_users_line(error))
             return
-        yield Failure(stage="lower", cause="")
+        yield Entered("lower")
         yield Clock.STOP
         yield from self._trials(job, subjects.Subject(program, samples, eager), model.notes, width)
 
     def _trials(
         self, job: Job, subject: subjects.Subject, notes: Sequence[str], width: int
     ) -> Iterator[Result]:
-        latest: dict[Path, Result] = {}
-
-        def start(blank: Result) -> Task[Path, Result]:
+        def prepare(blank: Result) -> tuple[Trial, Path]:
             names = blank.target, blank.variant
             pte = self.folder.pte(blank.model, *names)
             log = self.folder.log(file_stem(blank.model), *names)
             result = msgspec.structs.replace(
                 blank, log=self.folder.relative(log), notes=tuple(notes)
             )
-            latest[log] = result
-            trial = Trial(subject, self.targets[blank.target], result, pte)
-            return Task(log, partial(trial.run, self._arguments(blank)), log)
+            target = self.targets[blank.target]
+            return Trial(subject, target, result, pte, self._arguments(blank)), log
 
-        tasks = map(start, _blank_results(job))
-        for log, message in supervise(tasks, jobs=width, timeout=self.settings.timeout):
-            if isinstance(message, Ended):
-                yield _conclude(latest.pop(log), message, log)
-                _stop_if_disk_full(message)
-            else:
-                latest[log] = message
+        trials = map(prepare, _blank_results(job))
+        return run_trials(trials, jobs=width, timeout=self.settings.timeout)
 
     def can_time(self, result: Result) -> bool:
         return result.accuracy is not None and self._arguments(result).exists()
@@ -222,24 +216,4 @@ def _rejection(source: Source, error: BaseException) -> Rejected:
         cause = f"the script exits ({error.code}) when it is imported"
     else:
         cause = str(error) if isinstance(error, BadInputError) else cause_at_users_line(error)
-    return Rejected(cause if cause.startswith(str(source.path)) else f"{source}: {cause}")
-
-
-def _conclude(result: Result, ended: Ended, log: Path) -> Result:
-    """The result of a trial, given the last one that it yielded and how its process ended."""
-    if not ended.cause or result.accuracy:
-        return result
-    stage = result.failure.stage if result.failure else "lower"
-    cause = ended.cause
-    # Vela prints its error and returns, so what is raised is only that its output is missing.
-    is_native = stage in ("load", "run") or ended.crashed or "_vela.npz" in cause
-    if is_native and (complaint := native_complaint(log)):
-        code = re.search(r"0x[0-9a-f]+", cause)
-        outcome = cause if ended.crashed else code and f"error {code[0]}"
-        cause = f"{complaint} ({outcome})" if outcome else complaint
-    return stopped_at(result, stage, cause)
-
-
-def _stop_if_disk_full(ended: Ended) -> None:
-    if ended.disk_full:
-        raise OSError(errno.ENOSPC, "the disk is full")
+    return Rejected(f"{source}: {cause}")

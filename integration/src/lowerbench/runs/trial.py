@@ -1,8 +1,9 @@
 """One lowering, from the exported program to its result: quantize, lower, inspect, run, compare."""
 
 import contextlib
+import errno
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,16 @@ from torch.export.graph_signature import OutputKind
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import core_dimorder
-from lowerbench.checks import accuracy, delegation, runtime
-from lowerbench.checks.relay import Relay
-from lowerbench.errors import UnverifiableError
-from lowerbench.folder import write_atomically
+from lowerbench.checks import accuracy, delegation
+from lowerbench.errors import UnverifiableError, native_complaint
+from lowerbench.execution import runtime
+from lowerbench.execution.relay import Relay
 from lowerbench.models.model import call_each, evaluate, restoring_buffers
 from lowerbench.models.subject import Subject, export_like
 from lowerbench.report.format import Accuracy, Failure, Finding, Result, Status
+from lowerbench.runs.events import Entered, Stage
+from lowerbench.runs.folder import write_atomically
+from lowerbench.runs.workers import Ended, Task, supervise
 from lowerbench.targets.base import Target
 
 _STATUS_IF_STOPPED: dict[str, Status] = {
@@ -32,32 +36,76 @@ _STATUS_IF_STOPPED: dict[str, Status] = {
 }
 
 
-def stopped_at(result: Result, stage: str, cause: str = "") -> Result:
+def stopped_at(result: Result, stage: str, cause: str) -> Result:
     status = _STATUS_IF_STOPPED.get(stage, "lower_failed")
     return replace(result, status=status, failure=Failure(stage=stage, cause=cause))
 
 
-class Trial:
-    """`run` yields, before each stage, the result that stands if the process dies in that stage."""
+def run_trials(
+    trials: Iterable[tuple["Trial", Path]], *, jobs: int = 1, timeout: float | None = None
+) -> Iterator[Result]:
+    """Run each trial in a worker with that log, and yield its result however the worker ends."""
+    latest: dict[Path, Entered | Result] = {}
 
-    def __init__(self, subject: Subject, target: Target, result: Result, pte: Path) -> None:
+    def start(trial: Trial, log: Path) -> Task[Path, Entered | Result]:
+        latest[log] = Entered("lower", trial.result)
+        return Task(log, trial.run, log)
+
+    for log, message in supervise((start(*pair) for pair in trials), jobs=jobs, timeout=timeout):
+        if not isinstance(message, Ended):
+            latest[log] = message
+            continue
+        last = latest.pop(log)
+        yield last if isinstance(last, Result) else _cut_short(last, message, log)
+        stop_if_disk_full(message)
+
+
+def _cut_short(last: Entered, ended: Ended, log: Path) -> Result:
+    assert last.so_far is not None
+    cause = ended.cause
+    if ended.native is not None and (complaint := native_complaint(log)):
+        cause = f"{complaint} ({ended.native})" if ended.native else complaint
+    return stopped_at(last.so_far, last.stage, cause)
+
+
+def stop_if_disk_full(ended: Ended) -> None:
+    if ended.disk_full:
+        raise OSError(errno.ENOSPC, "the disk is full")
+
+
+class Trial:
+    """If the program can be timed here, the arguments to do so with go in `arguments_file`."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        target: Target,
+        result: Result,
+        pte: Path,
+        arguments_file: Path | None = None,
+    ) -> None:
         self._subject = subject
         self._target = target
         self._result = result
         self._pte = pte
         self._fixed = result.variant == "fixed"
+        self._arguments_file = arguments_file
         self._quantized: accuracy.Outputs | None = None
 
-    def run(self, arguments_file: Path) -> Iterator[Result]:
-        """If the program can be timed here, the arguments to do so with go in `arguments_file`."""
+    @property
+    def result(self) -> Result:
+        """What is known so far."""
+        return self._result
+
+    def run(self) -> Iterator[Entered | Result]:
         # Toolchains write into the working directory, and their files are as large as the model.
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             try:
-                yield from self._stages(arguments_file)
+                yield from self._stages()
             except UnverifiableError as error:
                 yield stopped_at(self._result, "compare", str(error))
 
-    def _stages(self, arguments_file: Path) -> Iterator[Result]:
+    def _stages(self) -> Iterator[Entered | Result]:
         target, program = self._target, self._subject.program
         findings: list[core_dimorder.Finding] = []
         if target.entry.quantized and not self._subject.is_quantized:
@@ -93,8 +141,8 @@ class Trial:
         else:
             runtime.away_from_forks(runtime.try_loading, pte, threads)
             yield self._stage("run")
-            if target.settings.latency and target.latency_kind():
-                torch.save(calls[0], arguments_file)
+            if self._arguments_file and target.settings.latency and target.latency_kind():
+                torch.save(calls[0], self._arguments_file)
             outputs = runtime.away_from_forks(runtime.execute, pte, threads, calls)
 
         yield self._stage("compare")
@@ -168,9 +216,9 @@ class Trial:
             ),
         )
 
-    def _stage(self, stage: str) -> Result:
+    def _stage(self, stage: Stage) -> Entered:
         print(f"== lowerbench: {stage}")
-        return stopped_at(self._result, stage)
+        return Entered(stage, self._result)
 
     def _record(self, findings: Sequence[core_dimorder.Finding]) -> None:
         fields = Finding.__struct_fields__

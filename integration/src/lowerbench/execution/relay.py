@@ -26,9 +26,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from lowerbench._upstream import serialize
-from lowerbench.checks.layouts import memory_of
-from lowerbench.checks.runtime import Method, as_argument
 from lowerbench.errors import UnverifiableError
+from lowerbench.execution.layouts import memory_of
+from lowerbench.execution.runtime import Method, as_argument
 
 # Takes and gives contiguous tensors, whose bytes are those in the device's memory.
 Emulator = Callable[[Sequence[Tensor]], list[Tensor]]

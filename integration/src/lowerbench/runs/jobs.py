@@ -1,10 +1,11 @@
-"""What a run is asked to do, and what it tells the command line while it works."""
+"""What a run is asked to do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowerbench import sources, targets
-from lowerbench.sources import Source
+from lowerbench import targets
+from lowerbench.models import sources
+from lowerbench.models.sources import Source
 from lowerbench.targets import Entry
 
 # One whole model for each family of faults: the model, whether in channels_last, and its target.
@@ -20,26 +21,6 @@ class Job:
     source: Source
     targets: tuple[Entry, ...]
     channels_last: bool
-
-
-@dataclass(frozen=True)
-class Planned:
-    """The sources are good. They hold these models, and lead to this many results."""
-
-    models: tuple[str, ...]
-    results: int
-
-
-@dataclass(frozen=True)
-class Progress:
-    text: str
-
-
-@dataclass(frozen=True)
-class Rejected:
-    """Bad input that only a worker could find."""
-
-    message: str
 
 
 def make_jobs(

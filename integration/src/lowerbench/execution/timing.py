@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from lowerbench.checks.runtime import Method
+from lowerbench.execution.runtime import Method
 from lowerbench.report.format import Latency
 
 _WARM_UPS = 2

@@ -10,6 +10,8 @@ import faulthandler
 import os
 import signal
 import sys
+import sysconfig
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Generator, Iterable
@@ -22,7 +24,7 @@ from typing import Generic, NoReturn, TypeVar
 
 import psutil
 
-from lowerbench.errors import is_disk_full, root_cause
+from lowerbench.errors import NativeError, is_disk_full, root_cause
 
 Key = TypeVar("Key")
 Message = TypeVar("Message")
@@ -40,18 +42,33 @@ class Clock(Enum):
 
 @dataclass(frozen=True)
 class Task(Generic[Key, Message]):
+    """Only the outermost task `leads_group`, so that one signal reaches all the workers below."""
+
     key: Key
     work: Callable[[], Iterable[Message | Clock]]
     log: Path
+    leads_group: bool = False
 
 
 @dataclass(frozen=True)
 class Ended:
-    """A worker's last message. `cause` is empty if its work ran to the end."""
+    """A worker's last message. `cause` is empty if its work ran to the end.
+
+    `native` is set if native code gave up, and so may have printed why. It says how, in brief.
+    """
 
     cause: str = ""
-    crashed: bool = False
+    native: str | None = None
     disk_full: bool = False
+
+
+def prepare_for_toolchains(scratch: Path) -> None:
+    """For the outermost worker, before it imports torch."""
+    # A thread pool does not survive a fork, and --jobs is the way to use more cores.
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    # VGF's compiler is a program in this environment, which need not be activated.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    tempfile.tempdir = str(scratch)
 
 
 def supervise(
@@ -83,11 +100,9 @@ def supervise(
 
 
 class _Worker(Generic[Key, Message]):
-    # Only the outermost worker leads a process group, so that one signal reaches all the others.
-    nested = False
-
     def __init__(self, task: Task[Key, Message], timeout: float | None) -> None:
         self.key = task.key
+        self._leads_group = task.leads_group
         self.pipe, sender = Pipe(duplex=False)
         self._timeout = timeout
         self._started = time.monotonic()
@@ -110,7 +125,8 @@ class _Worker(Generic[Key, Message]):
                 self._timeout = None
                 return None
         if self._exit_code is not None:
-            return Ended(_describe_exit(self._exit_code), crashed=True)
+            how = _describe_exit(self._exit_code)
+            return Ended(how, native=how)
         if self._timeout is not None and time.monotonic() - self._started > self._timeout:
             return Ended(f"timed out after {self._timeout:g} s (see --timeout)")
         return None
@@ -121,7 +137,7 @@ class _Worker(Generic[Key, Message]):
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(self._pid)
                 family = [process, *process.children(recursive=True)]
-        if not _Worker.nested:
+        if self._leads_group:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._pid, signal.SIGKILL)
         for process in family:
@@ -141,11 +157,14 @@ def _serve(task: Task[Key, Message], sender: Connection) -> NoReturn:
     """The worker's whole life. It never returns into the code that forked it."""
     ended = Ended()
     try:
+        if task.leads_group:
+            os.setsid()
         _detach(task.log)
         for message in task.work():
             sender.send(message)
     except BaseException as error:
-        ended = Ended(root_cause(error), disk_full=is_disk_full(error))
+        native = str(error) if isinstance(error, NativeError) else None
+        ended = Ended(root_cause(error), native, disk_full=is_disk_full(error))
         traceback.print_exc()
     finally:
         try:
@@ -156,10 +175,7 @@ def _serve(task: Task[Key, Message], sender: Connection) -> NoReturn:
 
 
 def _detach(log: Path) -> None:
-    """Leave the terminal: its Ctrl-C, its input, and its output, for native code too."""
-    if not _Worker.nested:
-        os.setsid()
-    _Worker.nested = True
+    """Leave the terminal: its input and its output, for native code too."""
     for interrupt in INTERRUPTS:
         signal.signal(interrupt, signal.SIG_DFL)
     if sys.platform == "linux":

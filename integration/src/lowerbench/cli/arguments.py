@@ -1,0 +1,109 @@
+"""The options that several commands share."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from lowerbench.cli import values
+from lowerbench.models import sources
+from lowerbench.settings import Settings, Tolerance
+
+
+def add_lowering_options(command: ArgumentParser) -> None:
+    """What is lowered, and how it is judged. `settings` reads them."""
+    default = Settings()
+    add = command.add_argument_group("inputs").add_argument
+    add("--channels-last", action="store_true", help="convert the model and its inputs")
+    add(
+        "--input-shape",
+        action="append",
+        default=[],
+        type=values.shape,
+        metavar="1x3x224x224",
+        help="once for each tensor input, in order",
+    )
+    add("--images", type=Path, metavar="DIR", help="calibrate and compare on these images")
+    add(
+        "--mean",
+        type=values.channels(values.number),
+        metavar="R,G,B",
+        help="subtracted from pixels in 0..1",
+    )
+    add(
+        "--std",
+        type=values.channels(values.positive),
+        metavar="R,G,B",
+        help="which are then divided by this",
+    )
+    add("--no-pretrained", action="store_true", help="use seeded weights, and download nothing")
+
+    add = command.add_argument_group(
+        "comparison", "Any tolerance replaces the defaults, which scale with each output's range."
+    ).add_argument
+    add(
+        "--atol",
+        type=values.not_negative,
+        metavar="X",
+        help="absolute tolerance, as in torch.allclose",
+    )
+    add(
+        "--rtol",
+        type=values.not_negative,
+        metavar="X",
+        help="relative tolerance, as in torch.allclose",
+    )
+    add("--min-sqnr", type=values.number, metavar="DB", help="the least signal-to-noise ratio")
+    add(
+        "--samples",
+        type=values.count(1),
+        default=default.samples,
+        metavar="N",
+        help="inputs compared",
+    )
+
+    add = command.add_argument_group(
+        "targets", "Choose an Ethos-U's size in the target's name, as in ethos-u55-256."
+    ).add_argument
+    add("--system-config", metavar="NAME", help="Vela's system configuration")
+    add("--memory-mode", metavar="NAME", help="Vela's memory mode")
+    add("--vela-config", type=Path, metavar="INI", help="the file that defines those two")
+    add(
+        "--coreml-precision",
+        type=str.lower,
+        choices=("fp16", "fp32"),
+        default=default.coreml_precision,
+        help="(default: %(default)s)",
+    )
+    add(
+        "--ios",
+        type=int,
+        choices=(15, 16, 17, 18),
+        default=default.ios,
+        help="Core ML's minimum deployment target (default: %(default)s)",
+    )
+
+
+def settings(options: Namespace) -> Settings:
+    return Settings(
+        channels_last=options.channels_last,
+        input_shapes=tuple(options.input_shape),
+        images=sources.find_images(options.images) if options.images else (),
+        mean=options.mean,
+        std=options.std,
+        pretrained=not options.no_pretrained,
+        samples=options.samples,
+        tolerance=Tolerance(options.atol, options.rtol, options.min_sqnr),
+        system_config=options.system_config,
+        memory_mode=options.memory_mode,
+        vela_config=options.vela_config and options.vela_config.absolute(),
+        coreml_precision=options.coreml_precision,
+        ios=options.ios,
+    )
+
+
+def add_verdict_options(command: ArgumentParser) -> None:
+    command.add_argument("-v", "--verbose", action="store_true", help="shorten no list of details")
+    add = command.add_argument_group(
+        "thresholds", "They apply to the fixed variant, on every target that has a delegate."
+    ).add_argument
+    add("--min-coverage", type=values.share, metavar="SHARE", help="of operators: 90%%, 90 or 0.9")
+    add("--max-delegates", type=values.count(0), metavar="N", help="the most delegate calls")

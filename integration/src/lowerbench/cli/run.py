@@ -1,0 +1,97 @@
+"""`lowerbench run`."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from lowerbench.cli import arguments, values
+from lowerbench.cli.status import BAD_INPUT, FAILED, INTERRUPTED, OK, complain
+from lowerbench.runs.jobs import make_jobs
+from lowerbench.settings import Settings
+
+HELP = "lower models with stock ExecuTorch and with the fixes, and check both"
+_MODELS = """\
+MODEL is one of:
+  (none)             the showcase: one whole model for each family of faults
+  FILE.py            defines ModelUnderTest, ModelInputs and optionally ModelKwargs
+  FILE.py:NAME       a function that returns (module, inputs[, dynamic_shapes]), or a dict of them
+  FILE.py:NAME[KEY]  the members of that dict that match KEY, which may have wildcards
+  FILE.pt2           a saved ExportedProgram, with its example inputs
+  torchvision:NAME, timm:NAME, zoo, zoo:NAME
+
+Loading a .py or .pt2 file runs code, so give only files that you trust.
+Exit status: 0 if every fixed variant is ok, 1 if one is not or misses a threshold, 2 for bad input.
+"""
+
+
+def add_arguments(run: ArgumentParser) -> None:
+    run.epilog = _MODELS
+    default = Settings()
+    run.add_argument("models", nargs="*", metavar="MODEL", help="see below")
+    run.add_argument(
+        "-t",
+        "--target",
+        action="append",
+        default=[],
+        metavar="T",
+        help="repeatable, or `all` (default: xnnpack, coreml and ethos-u55, if installed)",
+    )
+    run.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("lowerbench-out"),
+        metavar="DIR",
+        help="where the programs, logs and reports go (default: %(default)s)",
+    )
+    arguments.add_verdict_options(run)
+    arguments.add_lowering_options(run)
+
+    add = run.add_argument_group("execution").add_argument
+    add(
+        "-j",
+        "--jobs",
+        type=values.count(1),
+        default=default.jobs,
+        metavar="N",
+        help="lowerings at once",
+    )
+    add(
+        "--timeout",
+        type=values.positive,
+        default=default.timeout,
+        metavar="SECONDS",
+        help="for each export and each lowering (default: %(default)g)",
+    )
+    add("--threads", type=values.count(1), default=default.threads, metavar="N", help="when timing")
+    add("--no-latency", action="store_true", help="time nothing")
+
+
+def execute(options: Namespace) -> int:
+    jobs, missing = make_jobs(options.models, options.target, options.channels_last)
+    settings = replace(
+        arguments.settings(options),
+        jobs=options.jobs,
+        timeout=options.timeout,
+        threads=options.threads,
+        latency=not options.no_latency,
+    )
+    for entry in missing:
+        complain(f"skipping a default target: {entry.how_to_install}")
+
+    from lowerbench.report import terminal, verdicts
+    from lowerbench.runs import recorder
+
+    outcome = recorder.record(jobs, settings, options.output, options.arguments)
+    misses = verdicts.misses([outcome.report], options.min_coverage, options.max_delegates)
+    if outcome.report.results:
+        terminal.show([outcome.report], misses, folder=options.output, verbose=options.verbose)
+    for rejection in dict.fromkeys(outcome.rejections):
+        complain(f"error: {rejection}")
+    if outcome.stopped:
+        complain(f"stopped after {len(outcome.report.results)} results: {outcome.stopped}")
+    if outcome.interrupted:
+        return INTERRUPTED
+    if outcome.rejections:
+        return BAD_INPUT
+    return FAILED if misses or outcome.stopped else OK
