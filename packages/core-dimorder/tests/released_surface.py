@@ -9,7 +9,6 @@ import inspect
 import json
 import pkgutil
 import sys
-from collections.abc import Sequence
 from inspect import Parameter
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -17,9 +16,9 @@ OURS = ("core_dimorder", "coreml_padfix", "arm_flip")
 
 
 def describe(value):
-    if inspect.isclass(value) or inspect.isroutine(value):
+    if inspect.isclass(value) or inspect.isfunction(value) or inspect.ismethod(value):
         return {"parameters": [parameter(p) for p in inspect.signature(value).parameters.values()]}
-    return {"rules": [rule.name for rule in value]} if isinstance(value, Sequence) else {}
+    return {"rules": [rule.name for rule in value]} if isinstance(value, tuple) else {}
 
 
 def parameter(given):
