@@ -17,7 +17,7 @@ from core_dimorder import to_edge_transform_and_lower
 from core_dimorder.layout.boundary import Boundary
 from core_dimorder.layout.contiguous import make_contiguous
 from core_dimorder.layout.placement import place_in_program
-from core_dimorder.rules.drafts import ProgramDraft
+from core_dimorder.graph.drafts import ProgramDraft
 
 
 def cpu_seconds(function, *args, **kwargs):

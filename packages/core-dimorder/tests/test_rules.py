@@ -251,3 +251,82 @@ def test_a_branch_never_comes_to_return_a_view_of_its_input():
 
     result, _ = apply_rules(export(Calls(forward), (torch.ones(4),)), [DROP_CLONE])
     assert torch.equal(call(result.run_decompositions({}), torch.ones(4)), torch.ones(2, 2))
+
+
+def test_a_packet_stands_for_its_overloads_and_a_name_is_refused():
+    program = export(Negates(), (torch.ones(3),))
+    assert len(apply_rules(program, [rule_for(aten.neg, negate_by_subtraction)])[1]) == 1
+    with pytest.raises(TypeError, match=r"'test-rule' lists 'neg', which is not an operator"):
+        apply_rules(program, [rule_for("neg", negate_by_subtraction)])
+
+
+@pytest.mark.parametrize("check", [lambda node, _: node.args[9], lambda node, _: "rewritten"])
+def test_a_fault_in_a_check_names_the_rule_and_the_node(check):
+    with pytest.raises(RuntimeError, match=r"(?s)'test-rule' failed.*aten.neg.default.*node neg"):
+        apply_rules(export(Negates(), (torch.ones(3),)), [rule_for(aten.neg.default, check)])
+
+
+def stack_columns(node, context):
+    return Rewrite("stacked", {node: partial(lambda x: torch.stack(x.unbind(1)), node.args[0])})
+
+
+AFTER_A_PERMUTE = {
+    "nothing": lambda y: y,
+    "a view that needs its strides": lambda y: y.sin().t().view(6),
+    "a read of its memory": lambda y: y.sin().as_strided((6,), (1,)),
+    "a write to a copy of what follows": lambda y: (z := y.sin()).contiguous().add_(1) + z,
+    "an in-place activation": lambda y: y.sin().relu_(),
+}
+
+
+@pytest.mark.parametrize("after", AFTER_A_PERMUTE)
+def test_a_permute_can_be_replaced_by_a_contiguous_result(capture, after):
+    model, x = Calls(lambda m, x: AFTER_A_PERMUTE[after](x.permute(1, 0))), torch.randn(2, 3)
+    result, findings = apply_rules(capture(model, x), [rule_for(aten.permute, stack_columns)])
+    assert len(findings) == 1
+    torch.testing.assert_close(call(result, x), model(x), check_stride=True)
+
+
+def test_a_replaced_permute_leaves_no_permute_where_strides_do_not_matter():
+    program = export(Calls(lambda m, x: x.permute(1, 0).sin()), (torch.randn(2, 3),))
+    rule = rule_for(aten.permute, stack_columns)
+    result, _ = apply_rules(program, [rule], keep_output_strides=False)
+    assert not calls_of(result, aten.permute.default)
+
+
+UNDECLARED_VIEWS = {
+    "type_as": lambda y: y.type_as(y),
+    "einsum": lambda y: torch.einsum("ij->ji", y),
+    "atleast_2d": torch.atleast_2d,
+    "broadcast_tensors": lambda y: torch.broadcast_tensors(y, y)[0],
+    "alpha_dropout": lambda y: torch.alpha_dropout(y, 0.5, False),
+    "sum_to_size": lambda y: y.sum_to_size(2, 3),
+}
+
+
+@pytest.mark.parametrize("view", UNDECLARED_VIEWS)
+def test_a_write_is_seen_through_a_view_that_no_schema_declares(capture, view):
+    model = Calls(lambda m, x: UNDECLARED_VIEWS[view](x.clone()).add_(1).sum() + x)
+    x = torch.zeros(2, 3)
+    result, _ = apply_rules(capture(model, x), [DROP_CLONE])
+    assert torch.equal(call(result, x), torch.full((2, 3), 6.0))
+    assert not x.any()
+
+
+def test_each_step_of_a_constant_is_computed_once():
+    def forward(m, x):
+        weight = m.weight
+        for _ in range(60):  # 2 ** 60 paths lead back to the buffer.
+            weight = torch.maximum(weight, weight.abs())
+        return nn.functional.linear(x, weight) * 2
+
+    model, x = Calls(forward, weight=nn.Buffer(torch.randn(4, 3))), torch.randn(2, 3)
+    result, _ = apply_rules(export(model, (x,)), [FOLD])
+    assert not calls_of(result, aten.maximum.default)
+    torch.testing.assert_close(call(result, x), model(x))
+
+
+def test_a_layer_in_a_sequential_is_placed_by_its_module_path():
+    program = export(nn.Sequential(nn.Tanh(), nn.ReLU()), (torch.ones(3),))
+    _, (finding,) = apply_rules(program, [rule_for(aten.relu, lambda *_: Refusal("no"))])
+    assert str(finding) == "1  aten.relu.default\n  no"

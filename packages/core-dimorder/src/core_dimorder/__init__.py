@@ -4,6 +4,7 @@ from core_dimorder.findings import Finding
 from core_dimorder.lowering import to_edge_transform_and_lower
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.driver import apply_rules
+from core_dimorder.rules.hosts import RulePartitioner, RuleQuantizer
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
 from core_dimorder.versions import require_hooks
 
@@ -13,6 +14,8 @@ __all__ = [
     "Refusal",
     "Rewrite",
     "Rule",
+    "RulePartitioner",
+    "RuleQuantizer",
     "apply_rules",
     "require_hooks",
     "to_edge_transform_and_lower",

@@ -10,32 +10,50 @@ import torch
 import torch.utils._pytree as pytree
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir.dialects._ops import ops
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.program._program import lift_constant_tensor_pass
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-__all__ = [
-    "allow_any_operator",
-    "edge",
-    "fake_mode_of",
-    "faking",
-    "is_fake",
-    "lift_constant_tensor_pass",
-    "method_names",
-    "overwritten_operand",
-    "pytree",
-    "rejects_copies",
-    "set_programs",
-    "skips_dim_order",
-    "unverified",
-    "writes_in_place",
-]
+__all__ = ["OpOverload", "OpOverloadPacket", "is_fake", "lift_constant_tensor_pass", "pytree"]
 
 edge = ops.edge
+_aten = torch.ops.aten
+
+ASSERT_METADATA = _aten._assert_tensor_metadata.default
+# Reshapes that share their operand's memory.
+HIDDEN_VIEWS = (_aten._unsafe_view.default, _aten._reshape_alias.default)
+SOFTMAX = edge.aten._softmax.default
+LAYOUT_COPY = edge.dim_order_ops._to_dim_order_copy.default
+LAYOUT_CLONE = edge.dim_order_ops._clone_dim_order.default
+LAYOUT_EMPTY = edge.dim_order_ops._empty_dim_order.default
+# The module path that export gives to a node that it adds itself.
+NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
+
+
+def unwrapped(target: object) -> OpOverload | None:
+    overload = target._op if isinstance(target, EdgeOpOverload) else target
+    return overload if isinstance(overload, OpOverload) else None
+
+
+def parameters_of(node: Node) -> list[Any]:
+    """The parameters in the schema of the operator that `node` calls, if it calls one."""
+    overload = unwrapped(node.target)
+    return overload._schema.arguments if overload else []
+
+
+def is_control_flow(node: Node) -> bool:
+    """Whether `node` calls a subgraph or a delegate. An autocast region counts."""
+    return isinstance(node.target, HigherOrderOperator)
+
+
+def is_erased(node: Node) -> bool:
+    return bool(node._erased)
 
 
 def fake_mode_of(module: GraphModule) -> FakeTensorMode:
@@ -55,17 +73,16 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
-def writes_in_place(node: torch.fx.Node) -> bool:
+def writes_in_place(node: Node) -> bool:
     """Whether an Edge node overwrites an operand, by its schema or after `reinplace_pass`."""
-    schema = getattr(node.target, "_schema", None)
-    return bool(schema and schema.is_mutable) or "_share_alloc_with_arg_idx" in node.meta
+    return any(p.is_write for p in parameters_of(node)) or "_share_alloc_with_arg_idx" in node.meta
 
 
-def overwritten_operand(node: torch.fx.Node) -> torch.fx.Node | None:
+def overwritten_operand(node: Node) -> Node | None:
     """The first operand, if the operator's schema writes to it. An `out` argument is not one."""
-    arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    arguments = parameters_of(node)
     first = node.args[0] if arguments and node.args and arguments[0].is_write else None
-    return first if isinstance(first, torch.fx.Node) else None
+    return first if isinstance(first, Node) else None
 
 
 def set_programs(manager: EdgeProgramManager, programs: dict[str, ExportedProgram]) -> None:

@@ -8,6 +8,8 @@ from typing import Literal, Self
 import torch
 from torch.fx import Node
 
+from core_dimorder._upstream import NO_MODULE, OpOverload
+
 Kind = Literal["rewritten", "refused", "copy", "notice", "violation"]
 
 _FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+)')
@@ -65,16 +67,14 @@ def _operator(node: Node) -> str:
         return f"input {node.name}"
     if node.op == "output":
         return "output"
-    if isinstance(node.target, torch._ops.OpOverload | str):
+    if isinstance(node.target, OpOverload | str):
         return str(node.target)
     return str(getattr(node.target, "__name__", node.target))
 
 
 def _module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or {}
-    paths = [
-        path for path, _ in stack.values() if path != "_empty_nn_module_stack_from_metadata_hook"
-    ]
+    paths = [path for path, _ in stack.values() if path != NO_MODULE]
     return str(paths[-1]).removeprefix("L['self']").lstrip(".") if paths else ""
 
 
@@ -83,7 +83,8 @@ def _source_line(node: Node) -> tuple[str, int | None]:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     frames = [(file, line) for file, line in frames if not file.startswith("<eval_with_key>")]
     own = [(file, line) for file, line in frames if not Path(file).is_relative_to(_TORCH)]
-    if not frames:
+    # A layer in an `nn.Sequential` has no such frame, and its module path says more than torch's.
+    if not frames or (not own and _module_path(node)):
         return "", None
     file, line = (own or frames)[-1]
     return file, int(line)

@@ -16,8 +16,8 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
 from core_dimorder import _upstream
+from core_dimorder.backends.absorption import AbsorbingPartitioner, can_absorb
 from core_dimorder.findings import Finding
-from core_dimorder.layout.absorption import AbsorbingPartitioner, can_absorb
 from core_dimorder.layout.boundary import Boundary, user_outputs
 from core_dimorder.layout.lifetimes import extend_in_place_lifetimes
 from core_dimorder.layout.placement import place_in_graph, place_in_program, without_layouts

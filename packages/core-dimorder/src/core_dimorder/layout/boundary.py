@@ -9,15 +9,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from core_dimorder.findings import Finding
-from core_dimorder.layout.strides import (
-    Layout,
-    declared_layout,
-    example,
-    fitting_layouts,
-    is_dense,
-    tensor_of,
-)
-from core_dimorder.rules.drafts import graph_outputs
+from core_dimorder.graph import graph_outputs, tensor_of
+from core_dimorder.graph.values import example
+from core_dimorder.layout.strides import Layout, declared_layout, fitting_layouts, is_dense
 
 RULE = "dim-order"
 

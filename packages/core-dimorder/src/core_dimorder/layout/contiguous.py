@@ -7,34 +7,28 @@
 The values are the same. Stock then lowers a program of the kind that it is tested on.
 """
 
-import operator
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from core_dimorder._upstream import pytree
-from core_dimorder.layout import memory_reads
-from core_dimorder.layout.strides import (
-    Layout,
-    evaluate,
-    example,
-    has_strides_of,
-    restrided,
-    tensor_of,
+from core_dimorder._upstream import is_control_flow, pytree
+from core_dimorder.graph import aliasing, all_nodes, graph_modules, tensor_of
+from core_dimorder.graph.drafts import ProgramDraft
+from core_dimorder.graph.restriding import (
+    ADDRESSES_MEMORY,
+    REINTERPRETS,
+    pack,
+    refresh,
+    stride_table,
 )
-from core_dimorder.rules import aliasing
-from core_dimorder.rules.drafts import ProgramDraft, graph_modules
+from core_dimorder.layout import memory_reads
+from core_dimorder.layout.strides import Layout, has_strides_of, restrided
 
 aten = torch.ops.aten
 
 _CHANNELS_LAST_FORMATS = (torch.channels_last, torch.channels_last_3d)
-# These fail unless their operand's strides suit them.
-_RESHAPES = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
-_REINTERPRETS = {aten.view.dtype, aten.view_as_complex.default}
 _EMPTY_WITH_STRIDES = {
     aten.empty_strided.default: aten.empty.memory_format,
     aten.empty_permuted.default: aten.empty.memory_format,
@@ -60,8 +54,7 @@ def has_a_layout(program: ExportedProgram) -> bool:
     placeholders = program.graph.find_nodes(op="placeholder")
     return not all(_is_plain(node.meta.get("val")) for node in placeholders) or any(
         memory_reads.is_hazard(node) or any(map(_is_channels_last_format, _arguments(node)))
-        for module in graph_modules(program.graph_module)
-        for node in module.graph.nodes
+        for node in all_nodes(program.graph_module)
     )
 
 
@@ -70,17 +63,16 @@ def _depends_on_aliasing(node: Node) -> bool:
 
     `x.contiguous().add_(1)` writes to `x` only if `x` is contiguous. This is the slow path.
     """
-    if isinstance(node.target, torch._ops.OpOverload):
-        is_view = node.target.is_view
-        return node.target in memory_reads.OPERATORS or (is_view and aliasing.is_written(node))
-    return isinstance(node.target, torch._ops.HigherOrderOperator)
+    if is_control_flow(node) or node.target in ADDRESSES_MEMORY:
+        return True
+    return getattr(node.target, "is_view", False) and aliasing.is_written(node)
 
 
 def _sweep(draft: ProgramDraft, module: GraphModule) -> None:
     """Restride the placeholders, and carry the change to every value that follows from them."""
     changed: set[Node] = set()
     for node in list(module.graph.nodes):
-        before = _stride_table(node.meta.get("val"))
+        before = stride_table(node)
         if node.op == "placeholder":
             _restride_placeholder(draft, node)
         elif node.op == "get_attr":
@@ -89,13 +81,16 @@ def _sweep(draft: ProgramDraft, module: GraphModule) -> None:
         elif node.op == "output":
             if module is not draft.root:
                 _pack_operands(node)
-        elif isinstance(node.target, torch._ops.HigherOrderOperator):
+        elif is_control_flow(node):
             # Control flow insists that strides agree between branches and between iterations.
             _pack_operands(node)
             node.meta["val"] = pytree.tree_map_only(Tensor, _plain, node.meta.get("val"))
         elif _drop_layout_arguments(node) or not changed.isdisjoint(node.all_input_nodes):
-            _refresh(node, draft.fake_mode)
-        if _stride_table(node.meta.get("val")) != before:
+            memory_reads.refuse_if_stride_query(node)
+            if node.target in REINTERPRETS:
+                _pack_operands(node)
+            refresh(node, draft.fake_mode)
+        if stride_table(node) != before:
             changed.add(node)
 
 
@@ -121,33 +116,10 @@ def _drop_layout_arguments(node: Node) -> bool:
     return True
 
 
-def _refresh(node: Node, fake_mode: Any) -> None:
-    """Recompute the value of a node whose operands have new strides."""
-    memory_reads.refuse_if_stride_query(node)
-    if node.target is aten._assert_tensor_metadata.default:
-        node.args, node.kwargs = node.args[:1], {"dtype": node.all_input_nodes[0].meta["val"].dtype}
-    elif node.target in _REINTERPRETS:
-        _pack_operands(node)
-    elif node.target in _RESHAPES and not _is_plain(node.all_input_nodes[0].meta["val"]):
-        node.target, node.args = aten.reshape.default, node.args[:2]
-    elif node.target is aten.view_as.default:
-        node.target = aten.reshape_as.default
-    # Running a data-dependent operator again would give its sizes new symbols.
-    is_data_dependent = node.meta.get("unbacked_bindings") and node.target is not operator.getitem
-    if _stride_table(node.meta.get("val")) and not is_data_dependent:
-        node.meta["val"] = evaluate(node, fake_mode)
-        node.meta.pop("tensor_meta", None)
-
-
 def _pack_operands(node: Node) -> None:
     for operand in node.all_input_nodes:
         if not _is_plain(operand.meta.get("val")):
-            with node.graph.inserting_before(node):
-                packed = node.graph.call_function(
-                    aten.clone.default, (operand,), {"memory_format": torch.contiguous_format}
-                )
-            packed.meta = memory_reads.provenance(operand) | {"val": _plain(operand.meta["val"])}
-            node.replace_input_with(operand, packed)
+            node.replace_input_with(operand, pack(operand, before=node))
 
 
 def _is_plain(value: object) -> bool:
@@ -158,11 +130,6 @@ def _is_plain(value: object) -> bool:
 
 def _plain(value: Tensor) -> Tensor:
     return restrided(value, Layout.CONTIGUOUS)
-
-
-def _stride_table(value: object) -> list[list[int]]:
-    tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
-    return [list(map(example, leaf.stride())) for leaf in tensors if leaf.layout == torch.strided]
 
 
 def _arguments(node: Node) -> list[object]:

@@ -11,17 +11,12 @@ from packaging.version import Version
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder._upstream import edge, pytree
-from core_dimorder.layout import delegates
+from core_dimorder._upstream import LAYOUT_CLONE, LAYOUT_COPY, edge, pytree
+from core_dimorder.backends import delegates
+from core_dimorder.graph import tensor_of
+from core_dimorder.graph.values import evaluate
 from core_dimorder.layout.boundary import user_inputs
-from core_dimorder.layout.strides import (
-    Layout,
-    declared_layout,
-    evaluate,
-    has_strides_of,
-    restrided,
-    tensor_of,
-)
+from core_dimorder.layout.strides import Layout, declared_layout, has_strides_of, restrided
 from core_dimorder.versions import installed
 
 
@@ -80,8 +75,7 @@ REDUCTIONS = _aten(
 )
 
 # These read any dim order and write the one that they are told to, so a cast converts for free.
-LAYOUT_COPY = edge.dim_order_ops._to_dim_order_copy.default
-CONVERTING = frozenset({LAYOUT_COPY, edge.dim_order_ops._clone_dim_order.default})
+CONVERTING = frozenset({LAYOUT_COPY, LAYOUT_CLONE})
 
 
 def reads_by_strides(node: Node) -> bool:

@@ -7,7 +7,7 @@ that, but a layout copy of the result may be planned over the bytes that it read
 from torch.fx import GraphModule, Node
 
 from core_dimorder._upstream import overwritten_operand
-from core_dimorder.rules.drafts import graph_modules
+from core_dimorder.graph import graph_modules
 from core_dimorder.versions import installed
 
 

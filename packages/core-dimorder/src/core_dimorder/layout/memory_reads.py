@@ -7,34 +7,28 @@ The global average pool's `as_strided` only restrides axes of size 1, and is dro
 """
 
 import operator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from core_dimorder._upstream import HIDDEN_VIEWS
 from core_dimorder.findings import Finding
+from core_dimorder.graph import arguments, operand
+from core_dimorder.graph.restriding import ADDRESSES_MEMORY, STRIDE_QUERIES, insert_call, pack
+from core_dimorder.graph.values import example
 from core_dimorder.layout.boundary import RULE
-from core_dimorder.layout.strides import (
-    Layout,
-    evaluate,
-    example,
-    has_strides_of,
-    is_dense,
-    memory_order,
-)
+from core_dimorder.layout.strides import Layout, has_strides_of, is_dense, memory_order
 
 aten = torch.ops.aten
 
 _READS = {aten.as_strided.default, aten.as_strided_copy.default}
-_WRITES = {aten.as_strided_.default, aten.as_strided_scatter.default}
-OPERATORS = _READS | _WRITES
-_STRIDE_QUERIES = {aten.sym_stride.int, aten.sym_storage_offset.default}
 
 
 def is_hazard(node: Node) -> bool:
     """Whether `node` addresses memory that is laid out otherwise once views become copies."""
-    if node.target not in OPERATORS or _is_identity(node):
+    if node.target not in ADDRESSES_MEMORY or _is_identity(node):
         return False
     source = node.all_input_nodes[0]
     return _base(source) is not source or not has_strides_of(source.meta["val"], Layout.CONTIGUOUS)
@@ -54,14 +48,8 @@ def pin(graph: Graph) -> None:
 
 
 def refuse_if_stride_query(node: Node) -> None:
-    if node.target in _STRIDE_QUERIES and node.users:
+    if node.target in STRIDE_QUERIES and node.users:
         _refuse(node, "it reads a stride at run time, and lowering changes that stride")
-
-
-def provenance(node: Node) -> dict[str, Any]:
-    """What a node that is added on behalf of `node` needs, to be traced back to the model."""
-    keys = ("stack_trace", "nn_module_stack", "torch_fn", "debug_handle")
-    return {key: node.meta[key] for key in keys if key in node.meta}
 
 
 def _is_identity(node: Node) -> bool:
@@ -80,10 +68,8 @@ def _is_identity(node: Node) -> bool:
 def _base(node: Node) -> Node:
     """The node that owns the memory that `node` is a view of."""
     producer = node.all_input_nodes[0] if node.target is operator.getitem else node
-    is_view = isinstance(producer.target, torch._ops.OpOverload) and producer.target.is_view
-    if is_view or producer.target is aten._unsafe_view.default:
-        return _base(producer.all_input_nodes[0])
-    return node
+    is_view = getattr(producer.target, "is_view", False) or producer.target in HIDDEN_VIEWS
+    return _base(operand(producer)) if is_view else node
 
 
 def _read_from_exported_memory(node: Node) -> None:
@@ -92,10 +78,7 @@ def _read_from_exported_memory(node: Node) -> None:
     memory = base.meta["val"]
     if not is_dense(memory) or memory.dtype != source.meta["val"].dtype:
         _refuse(node, "it addresses a cropped or expanded tensor, whose gaps the .pte cannot hold")
-    names = ("size", "stride", "storage_offset")
-    given: dict[str, Any] = dict(zip(names, node.args[1:], strict=False))
-    given |= node.kwargs
-    size, stride, offset = given["size"], given["stride"], given.get("storage_offset")
+    _, size, stride, offset = arguments(node).values()
     offset = source.meta["val"].storage_offset() if offset is None else offset
     if (start := memory.storage_offset()) != 0 or not isinstance(offset, int | Node):
         if not (isinstance(offset, int) and isinstance(start, int)):
@@ -105,14 +88,7 @@ def _read_from_exported_memory(node: Node) -> None:
 
     order = memory_order(memory)
     order = [axis for axis in range(memory.dim()) if axis not in order] + order
-    with node.graph.inserting_before(node):
-        ordered = node.graph.call_function(aten.permute.default, (base, order))
-        packed = node.graph.call_function(
-            aten.clone.default, (ordered,), {"memory_format": torch.contiguous_format}
-        )
-    for added in (ordered, packed):
-        added.meta = provenance(node)
-        added.meta["val"] = evaluate(added, memory.fake_mode)
+    packed = pack(insert_call(node, aten.permute.default, base, order), before=node)
     node.args, node.kwargs = (packed, size, stride, offset), {}
 
 

@@ -7,13 +7,15 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 
+from core_dimorder.backends import delegates
 from core_dimorder.findings import Finding
-from core_dimorder.layout import delegates, kernels, rewrite
+from core_dimorder.graph import graph_modules, graph_outputs, tensor_of
+from core_dimorder.graph.drafts import ProgramDraft
+from core_dimorder.layout import kernels, rewrite
 from core_dimorder.layout.blame import explain
 from core_dimorder.layout.boundary import Boundary
 from core_dimorder.layout.plan import Plan, results_of
-from core_dimorder.layout.strides import Layout, declared_layout, restrided, tensor_of
-from core_dimorder.rules.drafts import ProgramDraft, graph_modules, graph_outputs
+from core_dimorder.layout.strides import Layout, declared_layout, restrided
 
 
 def without_layouts(program: ExportedProgram) -> ExportedProgram:

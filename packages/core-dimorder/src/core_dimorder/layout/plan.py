@@ -9,10 +9,11 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import GraphModule, Node
 
 from core_dimorder._upstream import edge, fake_mode_of, writes_in_place
-from core_dimorder.layout import delegates, kernels
+from core_dimorder.backends import delegates
+from core_dimorder.graph import graph_outputs, tensor_of
+from core_dimorder.layout import kernels
 from core_dimorder.layout.cut import Flow, channels_last_side
-from core_dimorder.layout.strides import Layout, declared_layout, nbytes, tensor_of
-from core_dimorder.rules.drafts import graph_outputs
+from core_dimorder.layout.strides import Layout, declared_layout, nbytes
 
 # A node stands for the layout that the solver will give it. None accepts either layout.
 End = Node | Layout | None

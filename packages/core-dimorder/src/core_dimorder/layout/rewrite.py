@@ -7,19 +7,26 @@ from executorch.exir.tensor import stride_from_dim_order
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from core_dimorder._upstream import edge, fake_mode_of, pytree, writes_in_place
+from core_dimorder._upstream import (
+    LAYOUT_COPY,
+    LAYOUT_EMPTY,
+    fake_mode_of,
+    is_control_flow,
+    pytree,
+    writes_in_place,
+)
+from core_dimorder.graph import all_nodes, graph_modules, provenance, tensor_of
+from core_dimorder.graph.values import evaluate
 from core_dimorder.layout import kernels
 from core_dimorder.layout.boundary import TO_CHANNELS_LAST_3D
-from core_dimorder.layout.memory_reads import provenance
-from core_dimorder.layout.strides import Layout, declared_layout, evaluate, restrided, tensor_of
-from core_dimorder.rules.drafts import graph_modules
+from core_dimorder.layout.strides import Layout, declared_layout, restrided
 
 _INSERTED = "core_dimorder.inserted"
-_TAKES_DIM_ORDER = kernels.CONVERTING | {edge.dim_order_ops._empty_dim_order.default}
+_TAKES_DIM_ORDER = kernels.CONVERTING | {LAYOUT_EMPTY}
 
 
 def has_channels_last(root: GraphModule) -> bool:
-    nodes = (node for module in graph_modules(root) for node in module.graph.nodes)
+    nodes = all_nodes(root)
     return any(_holds_channels_last(node) or TO_CHANNELS_LAST_3D in node.meta for node in nodes)
 
 
@@ -55,7 +62,7 @@ def insert_copy(source: Node, layout: Layout, *, before: Node) -> Node:
     is_3d = layout is Layout.CHANNELS_LAST and value.dim() == 5
     traced_as = Layout.CONTIGUOUS if is_3d else layout
     with source.graph.inserting_before(before):
-        copy = source.graph.call_function(kernels.LAYOUT_COPY, (source,), {"dtype": value.dtype})
+        copy = source.graph.call_function(LAYOUT_COPY, (source,), {"dtype": value.dtype})
     copy.meta = provenance(source) | {"val": restrided(value, traced_as), _INSERTED: True}
     set_dim_order(copy, traced_as)
     if is_3d:
@@ -66,7 +73,7 @@ def insert_copy(source: Node, layout: Layout, *, before: Node) -> Node:
 def declare_channels_last_3d(module: GraphModule) -> None:
     """Give the marked copies their real dim order. Nothing may trace the graph after this."""
     for node in module.graph.nodes:
-        if node.meta.get(TO_CHANNELS_LAST_3D) and node.target is kernels.LAYOUT_COPY:
+        if node.meta.get(TO_CHANNELS_LAST_3D) and node.target is LAYOUT_COPY:
             order, spec = Layout.CHANNELS_LAST.dim_order(5), node.meta["spec"]
             node.update_kwarg("dim_order", order)
             spec.dim_order = tuple(order)
@@ -105,7 +112,7 @@ def _make_value_contiguous(node: Node, fake_mode: Any) -> None:
         return
     if "val" in node.meta and not _holds_channels_last(node):
         return
-    if node.op == "placeholder" or isinstance(node.target, torch._ops.HigherOrderOperator):
+    if node.op == "placeholder" or is_control_flow(node):
         node.meta["val"] = pytree.tree_map_only(
             Tensor, lambda value: restrided(value, Layout.CONTIGUOUS), node.meta.get("val")
         )

@@ -1,18 +1,15 @@
 """Read a layout from a fake tensor's strides, and make fake tensors in a given layout."""
 
 import math
-from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
 import torch
 from executorch.exir.tensor import TensorSpec
-from torch import SymInt, Tensor
-from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
-from torch.fx.node import map_arg
+from torch import Tensor
 
 from core_dimorder._upstream import faking
+from core_dimorder.graph.values import example
 
 
 class Layout(Enum):
@@ -30,16 +27,6 @@ class Layout(Enum):
 
     def describe(self, rank: int) -> str:
         return f"{self.value}_3d" if self is Layout.CHANNELS_LAST and rank == 5 else self.value
-
-
-def example(number: int | SymInt) -> int:
-    """A symbolic number's value on the example inputs."""
-    return optimization_hint(number, fallback=2)
-
-
-def tensor_of(node: object) -> Tensor | None:
-    value = node.meta.get("val") if isinstance(node, Node) else None
-    return value if isinstance(value, Tensor) and value.layout == torch.strided else None
 
 
 def nbytes(value: Tensor) -> int:
@@ -105,18 +92,3 @@ def restrided(value: Any, layout: Layout) -> Tensor:
         return torch.empty(
             value.shape, dtype=value.dtype, device=value.device, memory_format=memory_format
         )
-
-
-def evaluate(node: Node, fake_mode: Any, given: Mapping[Node, object] | None = None) -> Any:
-    """The fake result of `node`, on its operands' recorded values or on those `given`."""
-
-    def operand(source: Node) -> Any:
-        value = given[source] if given and source in given else source.meta["val"]
-        if isinstance(value, Tensor) and getattr(value, "fake_mode", None) is not fake_mode:
-            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
-        return value
-
-    assert callable(node.target)
-    with faking(fake_mode):
-        args, kwargs = map_arg((node.args, node.kwargs), operand)
-        return node.target(*args, **kwargs)

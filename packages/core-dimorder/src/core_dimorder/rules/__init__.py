@@ -1,1 +1,1 @@
-"""The interface that the add-ons implement: rules, and the one driver that applies them."""
+"""The interface that the add-ons implement: rules, their driver, and the classes that run it."""

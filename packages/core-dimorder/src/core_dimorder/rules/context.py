@@ -1,59 +1,101 @@
 """What a rule may ask about the model around a node."""
 
 import operator
-from typing import Any
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from core_dimorder.rules import aliasing
-from core_dimorder.rules.drafts import Draft
+from core_dimorder.graph import aliasing, all_nodes, operator_of
+from core_dimorder.graph.drafts import Draft, ProgramDraft
 
 
 class Context:
-    """The driver's second argument to a rule. `target` is what `apply_rules` was given."""
+    """The driver's second argument to a rule. `target` is what `apply_rules` was given.
+
+    Answers are kept until a rewrite outdates them, so asking at every node takes linear time.
+    """
 
     def __init__(self, draft: Draft, target: object) -> None:
         self._draft = draft
         self.target = target
+        #: For a rule's own notes. It is emptied before each sweep over the graph.
+        self.memo: dict[object, Any] = {}
+        self._has_writes = any(map(aliasing.written_by, all_nodes(draft.root)))
+        self._verdicts: dict[Node, bool] = {}
+        self._values: dict[Node, Any] = {}
 
-    def is_written(self, node: Node) -> bool:
-        """Whether `node`'s memory is written in place, so that reading it later is not safe."""
-        return aliasing.is_written(node)
+    @classmethod
+    def of(cls, program: ExportedProgram, target: object = None) -> Self:
+        """A context for `program`'s own nodes, to ask a rule about them without rewriting."""
+        return cls(ProgramDraft(program, in_place=True), target)
 
-    def constant(self, node: object) -> Tensor | None:
-        """The value of `node` if it is the same on every run, or None. Do not write to it.
+    def is_written(self, node: Node, after: Node | None = None) -> bool:
+        """Whether `node`'s memory is written in place, at all or `after` a given node."""
+        return self._has_writes and aliasing.is_written(node, after)
+
+    def stored(self, node: Node) -> Tensor | None:
+        """The weight, buffer or literal that `node` itself reads, if it is constant."""
+        return self._draft.stored(node) if self.is_constant(node) else None
+
+    def is_constant(self, node: object) -> bool:
+        """Whether `node` has the same value on every run. This does not compute the value.
 
         Weights, buffers that are never mutated, and whatever is computed from those and from
         literals alone are constant. Inside a subgraph, its operands are not.
         """
-        if not isinstance(node, Node) or not self._is_constant(node):
-            return None
-        with torch.no_grad():
-            value = self._evaluate(node)
-        return value if isinstance(value, Tensor) else None
+        if not isinstance(node, Node):
+            return False
+        for step in _operands_first(node, self._verdicts):
+            self._verdicts[step] = (
+                (_is_deterministic(step) or self._draft.stored(step) is not None)
+                and all(self._verdicts[operand] for operand in step.all_input_nodes)
+                and not self.is_written(step)
+            )
+        return self._verdicts[node]
 
-    def _is_constant(self, node: Node) -> bool:
-        seen, pending = {node}, [node]
-        while pending:
-            value = pending.pop()
-            if not (_is_deterministic(value) or self._draft.stored(value) is not None):
-                return False
-            fresh = [operand for operand in value.all_input_nodes if operand not in seen]
-            seen.update(fresh)
-            pending += fresh
-        return not any(map(aliasing.is_written, seen))
+    def constant(self, node: object) -> Tensor | None:
+        """The value of `node` if it `is_constant` and a tensor, or None. Do not write to it."""
+        if not (isinstance(node, Node) and self.is_constant(node)):
+            return None
+        for step in _operands_first(node, self._values):
+            self._values[step] = self._evaluate(step)
+        value = self._values[node]
+        return value if isinstance(value, Tensor) else None
 
     def _evaluate(self, node: Node) -> Any:
         if not callable(node.target):
             return self._draft.stored(node)
-        args, kwargs = map_arg((node.args, node.kwargs), self._evaluate)
-        return node.target(*args, **kwargs)
+        args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
+        with torch.no_grad():
+            return node.target(*args, **kwargs)
+
+    def _update(self, changed: Iterable[Node]) -> None:
+        """The driver's call after a rewrite: forget what followed from the `changed` nodes."""
+        pending = list(changed)
+        self._has_writes = self._has_writes or any(map(aliasing.written_by, pending))
+        while pending:
+            node = pending.pop()
+            self._values.pop(node, None)
+            if self._verdicts.pop(node, None) is not None:
+                pending += node.users
+
+
+def _operands_first(node: Node, known: Container[Node]) -> Iterator[Node]:
+    """`node` and what it is computed from, less the `known`. The caller makes each one known."""
+    pending = [node]
+    while pending:
+        if missing := [each for each in pending[-1].all_input_nodes if each not in known]:
+            pending += missing
+        elif (step := pending.pop()) not in known:
+            yield step
 
 
 def _is_deterministic(node: Node) -> bool:
-    if isinstance(node.target, torch._ops.OpOverload):
-        return torch.Tag.nondeterministic_seeded not in node.target.tags
+    if (target := operator_of(node)) is not None:
+        return torch.Tag.nondeterministic_seeded not in target.tags
     return node.target is operator.getitem

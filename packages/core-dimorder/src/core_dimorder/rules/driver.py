@@ -1,19 +1,20 @@
 """Apply rules to a model until none of them changes it."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import TypeVar, cast
 
-import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from core_dimorder._upstream import OpOverload, OpOverloadPacket, is_erased
 from core_dimorder.findings import Finding
+from core_dimorder.graph import all_nodes
+from core_dimorder.graph.drafts import Draft, ModuleDraft, ProgramDraft
 from core_dimorder.rules.context import Context
-from core_dimorder.rules.drafts import Draft, ModuleDraft, ProgramDraft, graph_modules
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
-from core_dimorder.rules.splicing import adds_constants, splice
+from core_dimorder.rules.splicing import RESTORES_STRIDES, adds_constants, splice
 
 Model = TypeVar("Model", bound=ExportedProgram | GraphModule)
 
@@ -21,13 +22,16 @@ _MAX_REWRITES_PER_NODE = 20
 
 
 def apply_rules(
-    model: Model, rules: Iterable[Rule], *, target: object = None
+    model: Model, rules: Iterable[Rule], *, target: object = None, keep_output_strides: bool = True
 ) -> tuple[Model, list[Finding]]:
     """Return a copy of `model` with `rules` applied, and what they did or refused to do.
 
     `model` is an `ExportedProgram` before `to_edge`, or the `GraphModule` that its `.module()`
     gives. It is left unchanged, and shares its tensors with the copy. At each node the first rule
     that offers a rewrite wins. Rules see `target` as `Context.target`.
+
+    Keeping the strides of the model's outputs can take a copy. A partitioner has no use for them,
+    since ExecuTorch makes the result of every view contiguous.
     """
     if not isinstance(model, ExportedProgram | GraphModule):
         raise TypeError(
@@ -38,18 +42,18 @@ def apply_rules(
         raise ValueError("Rules match ATen operators. Apply them before to_edge, not after.")
     draft = ProgramDraft(model) if isinstance(model, ExportedProgram) else ModuleDraft(model)
     _fill_in_values(draft)
-    findings = _Driver(draft, rules, target).run()
+    findings = _Driver(draft, rules, target, keep_output_strides).run()
     return cast("Model", draft.finish()), findings
 
 
 class _Driver:
-    def __init__(self, draft: Draft, rules: Iterable[Rule], target: object) -> None:
+    def __init__(
+        self, draft: Draft, rules: Iterable[Rule], target: object, keep_output_strides: bool
+    ) -> None:
         self._draft = draft
+        self._keep_output_strides = keep_output_strides
         self._context = Context(draft, target)
-        self._rules: dict[object, list[Rule]] = defaultdict(list)
-        for rule in rules:
-            for operator in rule.operators:
-                self._rules[operator].append(rule)
+        self._table = [(rule, _overloads(rule)) for rule in rules]
         self._rewrites: list[Finding] = []
         self._refusals: list[Finding] = []
         self._budget = _MAX_REWRITES_PER_NODE * len(self._nodes())
@@ -58,6 +62,7 @@ class _Driver:
         while True:
             # Only a sweep that changes nothing knows which refusals still stand.
             self._refusals.clear()
+            self._context.memo.clear()
             done = len(self._rewrites)
             pending = self._nodes()[::-1]
             while pending:
@@ -66,14 +71,19 @@ class _Driver:
                 return self._rewrites + self._refusals
 
     def _nodes(self) -> list[Node]:
-        return [node for module in graph_modules(self._draft.root) for node in module.graph.nodes]
+        return list(all_nodes(self._draft.root))
 
     def _visit(self, node: Node) -> list[Node]:
         """Offer `node` to its rules, and return the nodes that took its place."""
-        if node.op != "call_function" or node._erased:
+        if node.op != "call_function" or is_erased(node) or RESTORES_STRIDES in node.meta:
             return []
-        for rule in self._rules.get(node.target, ()):
-            answer = rule.check(node, self._context)
+        for rule, operators in self._table:
+            if operators is not None and node.target not in operators:
+                continue
+            with _blaming(rule, node):
+                answer = rule.check(node, self._context)
+                if not isinstance(answer, Rewrite | Refusal | None):
+                    raise TypeError(f"it returned {answer!r}, not a Rewrite, a Refusal or None")
             in_subgraph = node.graph is not self._draft.root.graph
             if isinstance(answer, Rewrite) and in_subgraph and adds_constants(answer):
                 answer = Refusal("left as it is: a constant cannot be added inside control flow")
@@ -89,10 +99,39 @@ class _Driver:
         if len(self._rewrites) >= self._budget:
             raise RuntimeError(f"Rule {rule.name!r} never stops rewriting:\n{finding}")
         self._rewrites.append(finding)
-        try:
-            return splice(self._draft, rewrite)
-        except Exception as error:
-            raise RuntimeError(f"Rule {rule.name!r} failed: {error}\n{finding}") from error
+        readers = [user for old in rewrite.replacements for user in old.users]
+        with _blaming(rule, node):
+            added = splice(self._draft, rewrite, keep_output_strides=self._keep_output_strides)
+        self._context._update([*added, *readers, *(user for user, _ in rewrite.constants)])
+        return added
+
+
+def _overloads(rule: Rule) -> set[object] | None:
+    if rule.operators is None:
+        return None
+    found: set[object] = set()
+    single = isinstance(rule.operators, OpOverload | OpOverloadPacket | str)
+    for operator in [rule.operators] if single else rule.operators:
+        if isinstance(operator, OpOverloadPacket):
+            found.update(getattr(operator, name) for name in operator.overloads())
+        elif callable(operator):
+            found.add(operator)
+        else:
+            raise TypeError(
+                f"Rule {rule.name!r} lists {operator!r}, which is not an operator. "
+                "List operators such as torch.ops.aten.neg.default."
+            )
+    return found
+
+
+@contextlib.contextmanager
+def _blaming(rule: Rule, node: Node) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        finding = Finding.at(node, rule=rule.name, kind="refused", reason=f"at node {node.name}")
+        cause = f"{type(error).__name__}: {error}"
+        raise RuntimeError(f"Rule {rule.name!r} failed: {cause}\n{finding}") from error
 
 
 def _fill_in_values(draft: Draft) -> None:
@@ -102,7 +141,7 @@ def _fill_in_values(draft: Draft) -> None:
             continue
         if (tensor := draft.stored(node)) is not None:
             node.meta["val"] = draft.fake_mode.from_tensor(tensor, static_shapes=True)
-        elif isinstance(node.target, torch._ops.OpOverload) and all(
+        elif isinstance(node.target, OpOverload) and all(
             "val" in operand.meta for operand in node.all_input_nodes
         ):
             args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])

@@ -25,6 +25,7 @@ class Rewrite:
       traces. Among its arguments, nodes stand for their values and tensors become constants.
 
     A replacement has the shape and dtype of its node, and reads only that node or earlier ones.
+    Its strides may differ: the driver adapts the nodes that follow.
     New nodes take their module path and source line from the node they replace, or from `origin`.
 
     `constants` maps a (user, operand) pair to the tensor that this user alone reads from now on.
@@ -49,9 +50,10 @@ class Rule:
     """A named check of every node that calls one of `operators`.
 
     `check` may read the node's neighbours, and changes nothing. It returns None to pass the node
-    by. It must pass by its own result, or the driver would never finish.
+    by. It must pass by its own result, or the driver would never finish. A packet among the
+    operators, such as `aten.neg`, stands for all its overloads, and None for every operator.
     """
 
     name: str
-    operators: Collection[object]
+    operators: Collection[object] | None
     check: Callable[[Node, Context], Rewrite | Refusal | None]

@@ -1,21 +1,32 @@
 """Carry out one rewrite on a draft: new nodes in, their metadata set, dead nodes out."""
 
-import copy
 from collections.abc import Iterable
 from functools import partial
+from operator import getitem
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from core_dimorder._upstream import pytree
-from core_dimorder.rules import aliasing
-from core_dimorder.rules.drafts import Draft
+from core_dimorder._upstream import is_erased, pytree
+from core_dimorder.graph import aliasing, is_tensor, provenance
+from core_dimorder.graph.drafts import Draft
+from core_dimorder.graph.restriding import (
+    depends_on_strides,
+    insert_call,
+    pack,
+    refresh,
+    stride_table,
+)
+from core_dimorder.graph.values import example
 from core_dimorder.rules.rule import Replacement, Rewrite
-from core_dimorder.rules.tracing import trace
+from core_dimorder.rules.tracing import same_strides, trace
 
-# Findings, per-module quantization configs and backend annotations all read these.
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
+aten = torch.ops.aten
+
+# Marks the driver's own nodes, which a rule on permutes would otherwise rewrite without end.
+RESTORES_STRIDES = "core_dimorder.restores_strides"
 
 
 def adds_constants(rewrite: Rewrite) -> bool:
@@ -24,10 +35,11 @@ def adds_constants(rewrite: Rewrite) -> bool:
     return bool(rewrite.constants) or any(isinstance(leaf, Tensor) for leaf in leaves)
 
 
-def splice(draft: Draft, rewrite: Rewrite) -> list[Node]:
+def splice(draft: Draft, rewrite: Rewrite, *, keep_output_strides: bool) -> list[Node]:
     """Apply `rewrite`, and return the nodes that it added."""
     added: list[Node] = []
     successors: dict[Node, Any] = {}
+    restrided: dict[Node, Any] = {}
     stored = {tensor: draft.store(tensor) for tensor in dict.fromkeys(rewrite.constants.values())}
     for (user, operand), tensor in rewrite.constants.items():
         user.replace_input_with(operand, stored[tensor])
@@ -36,14 +48,69 @@ def splice(draft: Draft, rewrite: Rewrite) -> list[Node]:
         traced, operands = _trace(draft, node, _as_call(replacement), successors)
         origin = rewrite.origin or node
         successors[node] = result = _inline(draft, node, origin, traced, operands, added)
-        for user in users:
-            if isinstance(result, Node):
-                user.replace_input_with(node, result)
-            else:
-                user.replace_all_uses_with(result[user.args[1]])
-                user.graph.erase_node(user)
+        if isinstance(result, Node):
+            swaps = [(node, result, users)]
+        else:
+            swaps = [(item, result[item.args[1]], list(item.users)) for item in users]
+        for old, new, readers in swaps:
+            if readers and is_tensor(old) and not same_strides(new.meta["val"], old.meta["val"]):
+                # Strides decide whether `reshape` copies, and so what a later write reaches.
+                if aliasing.is_written(old, after=node):
+                    successors[old] = new = _restore(new, old.meta["val"], min(readers))
+                else:
+                    for reader in readers:
+                        restrided.setdefault(reader, {})[new] = old.meta["val"]
+            for reader in readers:
+                reader.replace_input_with(old, new)
+            if old is not node:
+                old.graph.erase_node(old)
     _erase_unused(draft, [*rewrite.replacements, *(operand for _, operand in rewrite.constants)])
+    _follow_strides(draft, restrided, keep_output_strides)
     return added
+
+
+def _follow_strides(
+    draft: Draft, pending: dict[Node, dict[Node, Any]], keep_output_strides: bool
+) -> None:
+    """Adapt each `pending` reader to the operands that no longer have the strides given."""
+    while pending:
+        reader = min(pending)
+        operands = pending.pop(reader)
+        if is_erased(reader):
+            continue
+        if reader.op == "output":
+            insists = keep_output_strides or reader.graph is not draft.root.graph
+        else:
+            insists = depends_on_strides(reader) or _views_are_written(reader)
+        if insists and reader.target is not getitem:
+            for source in filter(is_tensor, operands.keys() & reader.all_input_nodes):
+                reader.replace_input_with(source, _restore(source, operands[source], reader))
+        elif reader.op == "call_function" and all("val" in n.meta for n in reader.all_input_nodes):
+            value, strides = reader.meta.get("val"), stride_table(reader)
+            refresh(reader, draft.fake_mode)
+            for user in reader.users if stride_table(reader) != strides else ():
+                pending.setdefault(user, {})[reader] = value
+
+
+def _views_are_written(node: Node) -> bool:
+    """Whether a write reaches `node` by way of a view, which other strides could make a copy."""
+    has_views = any(aliasing.viewed_by(u) and not aliasing.written_by(u) for u in node.users)
+    return has_views and aliasing.is_written(node, after=node)
+
+
+def _restore(source: Node, like: Tensor, reader: Node) -> Node:
+    """A copy of `source` whose memory has the order of axes of `like`."""
+    order = sorted(range(like.dim()), key=lambda axis: -example(like.stride(axis)))
+    if order == sorted(order):
+        added = [pack(source, before=reader)]
+    else:
+        back = [order.index(axis) for axis in range(like.dim())]
+        added = [insert_call(reader, aten.permute.default, source, order)]
+        added.append(pack(added[-1], before=reader))
+        added.append(insert_call(reader, aten.permute.default, added[-1], back))
+    for node in added:
+        node.meta[RESTORES_STRIDES] = True
+    return added[-1]
 
 
 def _as_call(replacement: Replacement) -> partial[Any]:
@@ -83,7 +150,7 @@ def _may_alias(draft: Draft, node: Node, operands: list[Node]) -> bool:
     # Control flow does not allow a subgraph to return a view of its input.
     if node.graph is not draft.root.graph and any(map(aliasing.views_an_input, operands)):
         return False
-    return not any(map(aliasing.is_written, (node, *operands)))
+    return not any(aliasing.is_written(value, after=node) for value in (node, *operands))
 
 
 def _inline(
@@ -103,8 +170,7 @@ def _inline(
         elif step.op == "call_function":
             with graph.inserting_before(position):
                 values[step] = new = graph.node_copy(step, values.__getitem__)
-            new.meta = {k: copy.copy(origin.meta[k]) for k in _PROVENANCE if k in origin.meta}
-            new.meta["val"] = step.meta.get("val")
+            new.meta = provenance(origin) | {"val": step.meta.get("val")}
             added.append(new)
     return pytree.tree_map_only(Node, values.__getitem__, traced.graph.output_node().args[0])
 
@@ -115,7 +181,7 @@ def _erase_unused(draft: Draft, replaced: Iterable[Node]) -> None:
     doomed = set(pending)
     while pending:
         node = pending.pop()
-        if node.users or node._erased:
+        if node.users or is_erased(node):
             continue
         if node.op != "call_function":
             draft.discard(node)

@@ -43,7 +43,7 @@ def _fresh(value: Tensor) -> Tensor:
 
 
 def _conform(result: Any, like: Any, forbidden: Sequence[Tensor]) -> object:
-    """Give `result` the strides of `like`: a later `view` was traced against those."""
+    """Check `result` against `like`, and copy it if it must be contiguous or unshared."""
     if isinstance(like, list | tuple):
         return [_conform(*pair, forbidden) for pair in zip(result, like, strict=True)]
     if not isinstance(like, Tensor):
@@ -51,21 +51,14 @@ def _conform(result: Any, like: Any, forbidden: Sequence[Tensor]) -> object:
     # The sizes of `like` are not part of the trace, so the tracer must not see them compared.
     with disable_proxy_modes_tracing():
         same_sizes = _same_sizes(result, like)
-        same_strides = same_sizes and _same_strides(result, like)
-        order = sorted(range(like.dim()), key=lambda axis: -like.stride()[axis])
-        contiguous = like.is_contiguous()
+        unpacked = same_sizes and like.is_contiguous() and not same_strides(result, like)
     if result.dtype != like.dtype or not same_sizes:
         raise ValueError(
             f"it gives {result.dtype} {tuple(result.shape)} "
             f"in place of {like.dtype} {tuple(like.shape)}"
         )
     aliased = any(result.untyped_storage() is other.untyped_storage() for other in forbidden)
-    if same_strides and not aliased:
-        return result
-    if contiguous:
-        return result.clone(memory_format=torch.contiguous_format)
-    packed = result.permute(order).clone(memory_format=torch.contiguous_format)
-    return packed.permute([order.index(axis) for axis in range(like.dim())])
+    return result.clone(memory_format=torch.contiguous_format) if unpacked or aliased else result
 
 
 def _same_sizes(result: Tensor, like: Tensor) -> bool:
@@ -74,7 +67,7 @@ def _same_sizes(result: Tensor, like: Tensor) -> bool:
     )
 
 
-def _same_strides(result: Tensor, like: Tensor) -> bool:
+def same_strides(result: Tensor, like: Tensor) -> bool:
     return all(
         not guard_or_true(size > 1) or guard_or_true(ours == theirs)
         for size, ours, theirs in zip(like.shape, result.stride(), like.stride(), strict=True)

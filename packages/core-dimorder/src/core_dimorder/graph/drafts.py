@@ -8,8 +8,7 @@ import copy
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterator
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from executorch.exir.lowered_backend_module import LoweredBackendModule
@@ -22,9 +21,10 @@ from torch.export.graph_signature import (
     InputSpec,
     TensorArgument,
 )
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from core_dimorder._upstream import fake_mode_of, is_fake
+from core_dimorder.graph.walk import graph_modules, graph_outputs
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -41,20 +41,6 @@ class Draft(Protocol):
 
     def discard(self, node: Node) -> None:
         """Remove a placeholder or attribute that has lost its last user, if it is a constant."""
-
-
-def graph_modules(root: GraphModule) -> Iterator[GraphModule]:
-    """`root`, and the subgraphs of its control flow and autocast regions at any depth."""
-    yield root
-    for name in dict.fromkeys(node.target for node in root.graph.find_nodes(op="get_attr")):
-        child = getattr(root, name, None)
-        if isinstance(child, GraphModule):
-            yield from graph_modules(child)
-
-
-def graph_outputs(graph: Graph) -> list[Any]:
-    """What `graph` returns: nodes, and any literals as they are."""
-    return list(cast("list[Any]", graph.output_node().args[0]))
 
 
 def _copy_graphs(root: GraphModule) -> GraphModule:
@@ -124,9 +110,9 @@ class ModuleDraft:
 
 
 class ProgramDraft:
-    def __init__(self, program: ExportedProgram) -> None:
+    def __init__(self, program: ExportedProgram, *, in_place: bool = False) -> None:
         self._program = program
-        self.root = _copy_graphs(program.graph_module)
+        self.root = program.graph_module if in_place else _copy_graphs(program.graph_module)
         self.fake_mode = fake_mode_of(self.root)
         signature = copy.deepcopy(program.graph_signature)
         placeholders = self.root.graph.find_nodes(op="placeholder")

@@ -16,15 +16,16 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from core_dimorder._upstream import lift_constant_tensor_pass
+from core_dimorder.backends import xnnpack
+from core_dimorder.backends.delegates import TAG, XNNPACK
 from core_dimorder.findings import Finding
-from core_dimorder.layout import xnnpack
+from core_dimorder.graph import graph_outputs, tensor_of
+from core_dimorder.graph.drafts import ProgramDraft
 from core_dimorder.layout.boundary import RULE, Boundary, user_inputs, user_outputs
-from core_dimorder.layout.delegates import TAG, XNNPACK
 from core_dimorder.layout.kernels import QUANTIZATION
 from core_dimorder.layout.plan import SHAPE_QUERIES, producer_of
 from core_dimorder.layout.rewrite import insert_copy
-from core_dimorder.layout.strides import Layout, nbytes, restrided, tensor_of
-from core_dimorder.rules.drafts import ProgramDraft, graph_outputs
+from core_dimorder.layout.strides import Layout, nbytes, restrided
 
 # The backends that honour the dim order of a partition's inputs and outputs, and in which types.
 _ARM_TYPES = (torch.float32, torch.int8, torch.int16)

@@ -6,8 +6,9 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import GraphModule, Node
 
 from core_dimorder.findings import Finding
+from core_dimorder.graph import tensor_of
 from core_dimorder.layout.boundary import RULE, user_inputs, user_outputs
-from core_dimorder.layout.strides import Layout, declared_layout, tensor_of
+from core_dimorder.layout.strides import Layout, declared_layout
 
 XNNPACK = "XnnpackBackend"
 # The key of a node's metadata under which a partitioner names its partition.

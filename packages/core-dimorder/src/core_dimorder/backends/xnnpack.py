@@ -3,14 +3,14 @@
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from core_dimorder._upstream import edge
+from core_dimorder._upstream import SOFTMAX, edge
+from core_dimorder.backends.delegates import TAG
 from core_dimorder.findings import Finding
+from core_dimorder.graph import provenance, tensor_of
 from core_dimorder.layout.boundary import RULE
-from core_dimorder.layout.delegates import TAG
 from core_dimorder.layout.kernels import CONVERTING
-from core_dimorder.layout.memory_reads import provenance
 from core_dimorder.layout.rewrite import insert_copy
-from core_dimorder.layout.strides import Layout, restrided, tensor_of
+from core_dimorder.layout.strides import Layout, restrided
 
 
 def mend_partitions(program: ExportedProgram) -> None:
@@ -45,7 +45,7 @@ def _shield_softmaxes(program: ExportedProgram) -> None:
     Ahead of a reshape or a copy to contiguous it transposes back, if it has to.
     """
     graph = program.graph
-    for node in graph.find_nodes(op="call_function", target=edge.aten._softmax.default):
+    for node in graph.find_nodes(op="call_function", target=SOFTMAX):
         source = node.all_input_nodes[0]
         value = source.meta["val"]
         if TAG not in node.meta or source.meta.get(TAG) != node.meta[TAG] or value.dim() != 4:

@@ -1,0 +1,1 @@
+"""What each backend does with layouts, and the hand-over of a program to its partitioner."""

@@ -1,0 +1,26 @@
+"""Visit a graph and the subgraphs inside it."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+from torch.fx import Graph, GraphModule, Node
+
+
+def graph_modules(root: GraphModule) -> Iterator[GraphModule]:
+    """`root`, and the subgraphs of its control flow and autocast regions at any depth."""
+    yield root
+    for name in dict.fromkeys(node.target for node in root.graph.find_nodes(op="get_attr")):
+        child = getattr(root, name, None)
+        if isinstance(child, GraphModule):
+            yield from graph_modules(child)
+
+
+def all_nodes(root: GraphModule) -> Iterator[Node]:
+    """The nodes of `root`, and then those of its subgraphs."""
+    for module in graph_modules(root):
+        yield from module.graph.nodes
+
+
+def graph_outputs(graph: Graph) -> list[Any]:
+    """What `graph` returns: nodes, and any literals as they are."""
+    return list(cast("list[Any]", graph.output_node().args[0]))
