@@ -20,6 +20,7 @@ class Settings:
     images: tuple[Path, ...] = ()
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    bgr: bool = False
     pretrained: bool = True
     samples: int = 3
     tolerance: Tolerance = field(default_factory=Tolerance)

@@ -34,6 +34,7 @@ def add_lowering_options(command: ArgumentParser) -> None:
         metavar="R,G,B",
         help="which are then divided by this",
     )
+    add("--bgr", action="store_true", help="give the model images in blue, green, red order")
     add("--no-pretrained", action="store_true", help="use seeded weights, and download nothing")
 
     add = command.add_argument_group(
@@ -89,6 +90,7 @@ def settings(options: Namespace) -> Settings:
         images=sources.find_images(options.images) if options.images else (),
         mean=options.mean,
         std=options.std,
+        bgr=options.bgr,
         pretrained=not options.no_pretrained,
         samples=options.samples,
         tolerance=Tolerance(options.atol, options.rtol, options.min_sqnr),

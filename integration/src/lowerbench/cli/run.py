@@ -13,11 +13,12 @@ HELP = "lower models with stock ExecuTorch and with the fixes, and check both"
 _MODELS = """\
 MODEL is one of:
   (none)             the showcase: one whole model for each family of faults
-  FILE.py            defines ModelUnderTest, ModelInputs and optionally ModelKwargs
+  FILE.py            defines ModelUnderTest, ModelInputs and optionally ModelKwargs and
+                     ModelDynamicShapes
   FILE.py:NAME       a function that returns (module, inputs[, dynamic_shapes]), or a dict of them
   FILE.py:NAME[KEY]  the members of that dict that match KEY, which may have wildcards
   FILE.pt2           a saved ExportedProgram, with its example inputs
-  torchvision:NAME, timm:NAME, zoo, zoo:NAME
+  torchvision:NAME, timm:NAME, hf:NAME, zoo, zoo:NAME, zoo-full, zoo-full:NAME
 
 Loading a .py or .pt2 file runs code, so give only files that you trust.
 Exit status: 0 if every fixed variant is ok, 1 if one is not or misses a threshold, 2 for bad input.

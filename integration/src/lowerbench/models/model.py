@@ -33,10 +33,11 @@ class Call(NamedTuple):
 
 
 class Normalization(NamedTuple):
-    """Per channel, for pixels from 0 to 1."""
+    """Per channel, for pixels from 0 to 1. With `bgr`, blue is the first channel."""
 
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
+    bgr: bool = False
 
 
 IMAGENET = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

@@ -52,7 +52,7 @@ def photograph(paths: Sequence[Path], like: Tensor, normalization: Normalization
     for position in range(batch):
         wide = read(paths[position % len(paths)], width + step * (frames - 1), height, channels)
         clips += [wide[:, frame * step : frame * step + width] for frame in range(frames)]
-    mean, std = (_per_channel(values, channels) for values in normalization)
+    mean, std = (_per_channel(values, channels) for values in normalization[:2])
     pixels = (torch.stack(clips) - mean) / std
     return pixels.reshape(*leading, height, width, channels).movedim(-1, axis)
 

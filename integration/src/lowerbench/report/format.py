@@ -21,11 +21,19 @@ class Failure(Struct, frozen=True, kw_only=True):
     """Why the status is not ok.
 
     `stage` is one of model, export, quantize, lower, write, inspect, load, run and compare. More
-    may come. `cause` is one line.
+    may come. `cause` is one line. `file` and `line` place it in the model, if it can be placed.
+
+    `origin` tells one way of failing from another. For a mismatch it is eager or quantized module
+    (the program differs from that reference), export (the exported program differs from eager),
+    quantization (quantizing alone loses the result), or stock (the program is clearly less exact
+    than stock's). For a breach of a load rule it is the rule's name. More may come.
     """
 
     stage: str
     cause: str
+    origin: str = ""
+    file: str = ""
+    line: int | None = None
 
 
 class Difference(Struct, frozen=True, kw_only=True):
@@ -33,26 +41,41 @@ class Difference(Struct, frozen=True, kw_only=True):
 
     `max_error` is null if it is not finite. `sqnr_db` is null too if there is no error, or no
     signal. `top1_agreement` is a share from 0 to 1, and null unless the output is class scores.
+    For float outputs, `max_share` is the largest error as a share of the output's range, and
+    `rms_share` the RMS error as a share of its standard deviation.
     """
 
     max_error: float | None = None
     sqnr_db: float | None = None
     top1_agreement: float | None = None
+    max_share: float | None = None
+    rms_share: float | None = None
 
 
 class Accuracy(Struct, frozen=True, kw_only=True):
-    """The comparison on `samples` inputs with eager and, if there is one, the quantized module."""
+    """The comparison on `samples` inputs with eager and, if there is one, the quantized module.
+
+    A model that came already quantized has no `float_reference`, and its `eager` is empty.
+    `held_out` counts the samples that did not calibrate, and is null if nothing was calibrated.
+    `other_sizes` has the input shapes of each further call of a dynamic model. A fault whose RMS is
+    below `unseen_share` of an output's standard deviation could have passed as rounding.
+    """
 
     checked_on: str
     samples: Count
     eager: Difference
     quantized: Difference | None = None
+    float_reference: bool = True
+    held_out: Count | None = None
+    other_sizes: tuple[tuple[tuple[Count, ...], ...], ...] = ()
+    unseen_share: float | None = None
 
 
 class Fallback(Struct, frozen=True, kw_only=True):
     """Operators that stay on the CPU for one reason, from one source line.
 
     `boundary_bytes` is what they take from delegates and give to delegates, in one inference.
+    `ms` is their time, where it was measured.
     """
 
     operator: str
@@ -63,6 +86,7 @@ class Fallback(Struct, frozen=True, kw_only=True):
     line: int | None = None
     boundary_bytes: Count = 0
     macs: Count = 0
+    ms: float | None = None
 
 
 class Stretch(Struct, frozen=True, kw_only=True):
@@ -150,12 +174,90 @@ class Cost(Struct, frozen=True, kw_only=True):
     mil_bytes_written: Count | None = None
 
 
+class Memory(Struct, frozen=True, kw_only=True):
+    """What the device needs in all for this program, without the runtime's own code and stack.
+
+    These are sums, and nothing in `Cost` adds to them. On Ethos-U they hold under Vela's `mode` and
+    `system_config`, and `scratch_bytes` is the NPU's working memory within them. With `at_least`,
+    a delegate allocates more by itself.
+    """
+
+    sram_bytes: Count
+    flash_bytes: Count
+    dram_bytes: Count = 0
+    scratch_bytes: Count | None = None
+    mode: str = ""
+    system_config: str = ""
+    at_least: bool = False
+
+
+class Port(Struct, frozen=True, kw_only=True):
+    """One input or output of the `.pte`. For a dynamic one, `shape` is the largest.
+
+    `dtype` is as torch names it; or Int, Double, Bool, String or Null for what is not a tensor.
+    A quantized value q stands for `scale` * (q - `zero_point`).
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[Count, ...] = ()
+    dim_order: tuple[Count, ...] = ()
+    dynamic: bool = False
+    scale: float | None = None
+    zero_point: int | None = None
+
+
+class Signature(Struct, frozen=True, kw_only=True):
+    """How to call the `.pte`, and the CPU `kernels` to link, as selective build names them."""
+
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[Port, ...] = ()
+    kernels: tuple[str, ...] = ()
+
+
+class Timed(Struct, frozen=True, kw_only=True):
+    """The time of `count` like operators at one place. `moves_data` if they compute nothing.
+
+    The place is empty for a delegate's own work, such as its transposes.
+    """
+
+    operator: str
+    ms: float
+    count: Count = 1
+    module: str = ""
+    file: str = ""
+    line: int | None = None
+    delegated: bool = False
+    moves_data: bool = False
+    cycles: Count | None = None
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    """Where the time goes, most costly first.
+
+    `kind` is measured or emulated (by ExecuTorch's profiler), or estimated (from Vela's table of
+    layers, which leaves out the CPU). More may come.
+    """
+
+    kind: str
+    operators: tuple[Timed, ...] = ()
+
+    @property
+    def ms(self) -> float:
+        return sum(timed.ms for timed in self.operators)
+
+    @property
+    def moving_share(self) -> float:
+        return sum(timed.ms for timed in self.operators if timed.moves_data) / (self.ms or 1)
+
+
 class Result(Struct, frozen=True, kw_only=True):
     """One model, lowered for one target, by stock ExecuTorch or with lowerkit's fixes.
 
     ok means that the outputs were compared and matched. `pte` and `log` are relative to the
     report's folder. `channels_last` is true if lowerbench converted the model. A part is null if
-    the work stopped before it.
+    the work stopped before it. A fixed variant is `same_as_stock` if its `.pte` has the same bytes:
+    the two then share one check and one timing. `reduce_command` finds the cause of a failure.
     """
 
     model: str
@@ -172,6 +274,11 @@ class Result(Struct, frozen=True, kw_only=True):
     cost: Cost = Cost()
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
+    signature: Signature | None = None
+    memory: Memory | None = None
+    profile: Profile | None = None
+    same_as_stock: bool = False
+    reduce_command: str | None = None
 
 
 class Machine(Struct, frozen=True, kw_only=True):
