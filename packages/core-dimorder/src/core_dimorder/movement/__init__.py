@@ -1,0 +1,1 @@
+"""Forms of moving data that several backends need, in plain torch. Import them by module."""
