@@ -1,0 +1,177 @@
+"""Compute once, while lowering, what a model computes from constants on every call.
+
+    x + interpolate(position_embedding)        ->  x + constant
+    conv2d(x, exp(-arange(5) ** 2).outer(..))  ->  conv2d(x, constant)
+    conv2d(x, dequantize(int8_weight))         ->  as it is, so the weight stays quantized
+
+A folded tensor is at most `MAX_GROWTH` bytes larger than the stored tensors that it replaces.
+Where the whole subgraph would exceed that, the part of it that fits is folded.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from operator import getitem
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from core_dimorder.graph import dtype, is_static, is_tensor, operator_of, shape
+from core_dimorder.rules.context import Context
+from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
+
+aten = torch.ops.aten
+
+MAX_GROWTH = 2**20
+
+# These read only the shape and dtype of the argument at this position.
+_SHAPE_READERS = {
+    aten.new_zeros.default: 0,
+    aten.new_ones.default: 0,
+    aten.new_full.default: 0,
+    aten.zeros_like.default: 0,
+    aten.ones_like.default: 0,
+    aten.full_like.default: 0,
+    aten.type_as.default: 1,
+    aten.to.other: 1,
+    aten.expand_as.default: 1,
+    aten.view_as.default: 1,
+    aten.reshape_as.default: 1,
+}
+# Export puts one before every `.to()`.
+_ASSERTION = aten._assert_tensor_metadata.default
+
+
+def constant_folding(
+    *, trainable: bool, leaves: Callable[[Node, Context], bool] = lambda node, context: False
+) -> Rule:
+    """The rule that folds constants, except at the nodes that it `leaves`.
+
+    With `trainable`, parameters that require a gradient count as constants. That suits a program
+    for inference, and not a model that may yet be trained.
+    """
+    return Rule("fold-constants", None, _Folding(trainable, leaves).check)
+
+
+@dataclass(frozen=True, eq=False)
+class _Folding:
+    trainable: bool
+    leaves: Callable[[Node, Context], bool]
+
+    def check(self, node: Node, context: Context) -> Rewrite | Refusal | None:
+        if node.target in _SHAPE_READERS and not context.is_constant(node):
+            return self._fold_shape_reader(node, context)
+        if not context.is_constant(node):
+            return None
+        if (self, node.graph) not in context.memo:
+            context.memo[self, node.graph] = self._plan(node.graph, context)
+        growth = context.memo[self, node.graph].get(node)
+        if growth is None or self.leaves(node, context):
+            return None
+        if growth > MAX_GROWTH:
+            return Refusal(
+                f"computed on every call: as a constant it would add {growth:,} bytes, "
+                f"and the limit is {MAX_GROWTH:,}"
+            )
+        return _store(node, context.constant(node))
+
+    def _fold_shape_reader(self, node: Node, context: Context) -> Rewrite | None:
+        model = node.args[_SHAPE_READERS[node.target]]  # type: ignore[index]
+        assert isinstance(model, Node)
+        others = [each for each in node.all_input_nodes if each is not model]
+        if node.args.count(model) > 1 or not (is_static(model) and _can_be_stored(node)):
+            return None
+        if _nbytes(node) > MAX_GROWTH or context.is_written(node):
+            return None
+        if not all(self._is_plain(each, context) for each in others):
+            return None
+        stand_in = torch.empty((), dtype=dtype(model)).expand(shape(model))
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), lambda n: stand_in if n is model else context.constant(n)
+        )
+        return _store(node, operator_of(node)(*args, **kwargs))
+
+    def _is_plain(self, node: Node, context: Context) -> bool:
+        return self._may_read(node, context) and not _is_quantized(node)
+
+    def _may_read(self, node: Node, context: Context) -> bool:
+        """Whether `node` is a stored tensor that nobody needs to find again under its name."""
+        stored = context.stored(node)
+        if stored is None or stored.is_meta or (stored.requires_grad and not self.trainable):
+            return False
+        return "delegate_constant_tag" not in node.meta.get("custom", {})
+
+    def _plan(self, graph: Graph, context: Context) -> dict[Node, int]:
+        """The last constant nodes of each subgraph, and how many bytes each would add."""
+        sources: dict[Node, frozenset[Node]] = {}
+        for node in filter(context.is_constant, graph.nodes):
+            operands = node.all_input_nodes
+            if self._may_read(node, context):
+                sources[node] = frozenset([node])
+            elif _may_run(node) and all(each in sources for each in operands):
+                sources[node] = frozenset().union(*(sources[each] for each in operands))
+
+        plan, vanishes = {}, set()
+        for node in reversed(sources):
+            if node.op != "call_function":
+                continue
+            if vanishes.issuperset(node.users):
+                vanishes.add(node)
+            elif _can_be_stored(node):
+                freed = [each for each in sources[node] if all(u in sources for u in each.users)]
+                plan[node] = _nbytes(node) - sum(map(_nbytes, freed))
+                if plan[node] <= MAX_GROWTH:
+                    vanishes.add(node)
+        return plan
+
+
+def _may_run(node: Node) -> bool:
+    """Whether `node` may be computed now. Backends match quantized weights as they are written."""
+    if node.op != "call_function":
+        return False
+    if (operator := operator_of(node)) is None or operator is _ASSERTION:
+        return True
+    name = operator.overloadpacket.__name__
+    if operator.namespace != "aten" or "quantize" in name or "empty" in name:
+        return False
+    widens = is_tensor(node) and dtype(node).is_floating_point
+    return not (widens and any(map(_is_quantized, node.all_input_nodes)))
+
+
+def _is_quantized(node: Node) -> bool:
+    return is_tensor(node) and dtype(node).itemsize == 1 and dtype(node) != torch.bool
+
+
+def _can_be_stored(node: Node) -> bool:
+    """Delegates have no empty tensors, and a method's result needs memory of its own."""
+    return is_static(node) and _nbytes(node) > 0 and all(u.op != "output" for u in node.users)
+
+
+def _nbytes(node: Node) -> int:
+    value: Tensor = node.meta["val"]
+    return value.numel() * value.element_size()
+
+
+def _store(node: Node, value: Tensor | None) -> Rewrite:
+    assert value is not None
+    # The driver erases whatever is replaced and has no reader, so these go as well.
+    replacements: dict[Node, Replacement] = {
+        idle: partial(lambda: None) if idle.target is _ASSERTION else idle
+        for idle in _idle_readers_above(node)
+    }
+    replacements[node] = value.detach().clone(memory_format=torch.contiguous_format)
+    return Rewrite("computed once, since it depends only on constants", replacements)
+
+
+def _idle_readers_above(node: Node) -> list[Node]:
+    """The assertions and unused results that would keep the folded subgraph alive."""
+    found, seen, pending = [], {node}, [node]
+    while pending:
+        step = pending.pop()
+        found += [u for u in step.users if u.target in (_ASSERTION, getitem) and not u.users]
+        if step.target not in _SHAPE_READERS:
+            pending += [each for each in step.all_input_nodes if each not in seen]
+            seen.update(step.all_input_nodes)
+    return found

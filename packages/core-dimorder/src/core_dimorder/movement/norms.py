@@ -1,0 +1,48 @@
+"""Instance norm as means and products, which delegates have.
+
+instance_norm(x)  ->  c * (rsqrt(mean(c * c) + eps) * weight) + bias,  with c = x - mean(x)
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from core_dimorder.graph import arguments, dtype, rank
+from core_dimorder.rules.context import Context
+from core_dimorder.rules.rule import Refusal, Rewrite, Rule
+
+
+def by_means(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """`F.instance_norm` on the statistics of `x` itself.
+
+    The variance is taken of the centred values, since E[x^2] - E[x]^2 cancels badly. The weight
+    joins the small factor, so that it costs no pass over `x`.
+    """
+    axes = list(range(2, x.dim()))
+    per_channel = (1, -1, *[1] * len(axes))
+    centred = x - x.mean(axes, keepdim=True)
+    factor = torch.rsqrt((centred * centred).mean(axes, keepdim=True) + eps)
+    if weight is not None:
+        factor = factor * weight.view(per_channel)
+    result = centred * factor
+    return result if bias is None else result + bias.view(per_channel)
+
+
+def check(node: Node, context: Context) -> Rewrite | Refusal | None:
+    given = arguments(node)
+    x, weight, bias = given["input"], given["weight"], given["bias"]
+    if not given["use_input_stats"] or context.is_constant(node):
+        return None
+    if given["running_mean"] is not None or given["running_var"] is not None:
+        return Refusal("left as it is: it updates its running statistics")
+    if any(dtype(each) != torch.float32 for each in node.all_input_nodes):
+        return Refusal("left as it is: its squares could overflow in any type but float32")
+    if rank(x) != 4:
+        return Refusal(f"left as it is: delegates average images, and this has rank {rank(x)}")
+    replacement = partial(by_means, x, weight, bias, given["eps"])
+    return Rewrite("rewritten as means and products", {node: replacement})
+
+
+INSTANCE_NORM = Rule("instance-norm", {torch.ops.aten.instance_norm.default}, check)
