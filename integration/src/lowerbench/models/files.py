@@ -52,7 +52,8 @@ def script_members(source: Source) -> list[Source]:
 def load_script(source: Source, settings: Settings) -> Model:
     script, found = _find(source)
     if not source.name:
-        module, inputs, dynamic_shapes = found, getattr(script, "ModelInputs", None), None
+        module, inputs = found, getattr(script, "ModelInputs", None)
+        dynamic_shapes = getattr(script, "ModelDynamicShapes", None)
         keywords = dict(getattr(script, "ModelKwargs", None) or {})
         if inputs is None and not keywords:
             if not settings.input_shapes:

@@ -59,29 +59,53 @@ class Pyramid(nn.Module):
         return self.fpn(OrderedDict(zip(("p3", "p4", "p5"), self.body(x), strict=True)))
 
 
+def _stage(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(
+        nn.ReflectionPad2d(kernel // 2),
+        nn.Conv2d(inputs, outputs, kernel, stride),
+        nn.InstanceNorm2d(outputs, affine=True),
+        nn.ReLU(),
+    )
+
+
 class StyleTransfer(nn.Module):
     """Feed-forward style transfer with one residual block: reflect padding and instance norms."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.encoder = nn.Sequential(self._stage(3, 16, 5), self._stage(16, 32, 3, stride=2))
-        self.residual = self._stage(32, 32, 3)
+        self.encoder = nn.Sequential(_stage(3, 16, 5), _stage(16, 32, 3, stride=2))
+        self.residual = _stage(32, 32, 3)
         self.decoder = nn.Sequential(
             nn.Upsample(scale_factor=2), nn.Conv2d(32, 3, 5, padding=2, padding_mode="reflect")
-        )
-
-    @staticmethod
-    def _stage(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-        return nn.Sequential(
-            nn.ReflectionPad2d(kernel // 2),
-            nn.Conv2d(inputs, outputs, kernel, stride),
-            nn.InstanceNorm2d(outputs, affine=True),
-            nn.ReLU(),
         )
 
     def forward(self, x: Tensor) -> Any:
         x = self.encoder(x)
         return self.decoder(x + self.residual(x))
+
+
+class FastStyle(nn.Module):
+    """The whole network of fast neural style: five residual blocks, at a quarter of the size."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(_stage(3, 32, 9), _stage(32, 64, 3, 2), _stage(64, 128, 3, 2))
+        self.blocks = nn.ModuleList(
+            _stage(128, 128, 3) + _stage(128, 128, 3)[:-1] for _ in range(5)
+        )
+        self.decoder = nn.Sequential(
+            nn.Upsample(scale_factor=2),
+            _stage(128, 64, 3),
+            nn.Upsample(scale_factor=2),
+            _stage(64, 32, 3),
+            nn.Conv2d(32, 3, 9, padding=4, padding_mode="reflect"),
+        )
+
+    def forward(self, x: Tensor) -> Any:
+        x = self.encoder(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.decoder(x)
 
 
 class FlipAveraging(nn.Module):

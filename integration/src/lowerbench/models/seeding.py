@@ -13,6 +13,14 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _SWITCHED_OFF = 1e-3
 
 
+def seeded_note(failure: Exception | None = None) -> str:
+    """Why a published model lacks its weights: a download's `failure`, or the user's wish."""
+    why = "as --no-pretrained asks"
+    if failure is not None:
+        why = f"since pretrained ones could not be downloaded ({str(failure)[:120]})"
+    return f"The weights are seeded, with calibrated batch norms, {why}."
+
+
 @torch.no_grad()
 def seed_weights(module: nn.Module, calls: Sequence[Call]) -> None:
     """Leaves `module` in eval mode, with each batch norm's statistics taken from `calls`."""

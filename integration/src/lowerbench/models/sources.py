@@ -1,17 +1,20 @@
 """Turn MODEL arguments into sources, and reject what is wrong without importing torch."""
 
+import importlib.util
 import os
 import re
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from lowerbench.errors import BadInputError, unknown
 
-Kind = Literal["torchvision", "timm", "zoo", "saved", "script"]
+Kind = Literal["torchvision", "timm", "hf", "zoo", "zoo-full", "saved", "script"]
 
-_LIBRARIES: tuple[Kind, ...] = ("torchvision", "timm", "zoo")
+_SUITES: tuple[Kind, ...] = ("zoo", "zoo-full")
+_LIBRARIES: tuple[Kind, ...] = ("torchvision", "timm", "hf", *_SUITES)
 _SCRIPT = re.compile(r"(?P<path>.+?\.py):(?P<name>\w+)(?:\[(?P<member>.*)\])?", re.I | re.S)
 _IMAGE_SUFFIXES = {
     ".bmp",
@@ -25,7 +28,9 @@ _IMAGE_SUFFIXES = {
     ".tiff",
     ".webp",
 }
-_FORMS = "Give FILE.py, FILE.py:NAME, FILE.pt2, torchvision:NAME, timm:NAME or zoo."
+_FORMS = (
+    "Give FILE.py, FILE.py:NAME, FILE.pt2, torchvision:NAME, timm:NAME, hf:NAME, zoo or zoo-full."
+)
 _HOW_TO_SAVE = "Save it with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
 
 
@@ -51,7 +56,8 @@ def parse(argument: str) -> Source:
     if not os.path.isfile(argument):  # noqa: PTH113  (Path raises on a name that is too long)
         prefix, colon, name = argument.partition(":")
         for library in _LIBRARIES:
-            if prefix.lower() == library and (name or library == "zoo"):
+            if prefix.lower().replace("_", "-") == library and (name or library in _SUITES):
+                _require_transformers(library)
                 return Source(library, name=name.strip())
         if match := _SCRIPT.fullmatch(argument):
             return Source("script", _readable(match["path"]), match["name"], match["member"])
@@ -67,16 +73,32 @@ def parse(argument: str) -> Source:
 def find_images(folder: Path) -> tuple[Path, ...]:
     if not folder.is_dir():
         raise BadInputError(f"--images needs a folder, and {folder} is not one.")
-    images = [
-        path.absolute()
-        for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in _IMAGE_SUFFIXES
-        and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
+    images = [path for path in _files(folder, set()) if path.suffix.lower() in _IMAGE_SUFFIXES]
     if not images:
         raise BadInputError(f"{folder} holds no image ({' '.join(sorted(_IMAGE_SUFFIXES))}).")
-    return tuple(images)
+    return tuple(path.absolute() for path in images)
+
+
+def _files(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """All but hidden files, in order. Links are followed, and each folder is entered once."""
+    visited.add(folder.resolve())
+    try:
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise BadInputError(f"cannot read {folder}: {error.strerror}.") from None
+    for path in paths:
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in visited:
+            yield from _files(path, visited)
+
+
+def _require_transformers(library: Kind) -> None:
+    if library in ("hf", "zoo-full") and not importlib.util.find_spec("transformers"):
+        raise BadInputError(
+            f"{library} needs transformers, which is lowerbench's extra `hf`. "
+            "Install it with: pip install transformers"
+        )
 
 
 def _readable(name: str) -> Path:

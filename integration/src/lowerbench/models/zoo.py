@@ -4,7 +4,7 @@ Lowering time goes with the number of nodes, so the architectures are shallow on
 """
 
 import fnmatch
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -45,10 +45,10 @@ MODELS = {
 }
 
 
-def select(pattern: str) -> list[str]:
-    names = fnmatch.filter(MODELS, pattern.lower() or "*")
+def select(pattern: str, suite: Collection[str] = MODELS) -> list[str]:
+    names = fnmatch.filter(suite, pattern.lower() or "*")
     if not names:
-        raise unknown("zoo model", pattern, MODELS, f"Choose from {', '.join(MODELS)}.")
+        raise unknown("zoo model", pattern, suite, f"Choose from {', '.join(suite)}.")
     return names
 
 
