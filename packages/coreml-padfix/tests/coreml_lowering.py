@@ -2,7 +2,9 @@
 
 import operator
 import sys
+import traceback
 from dataclasses import dataclass
+from pathlib import Path
 
 import coremltools as ct
 import torch
@@ -86,12 +88,15 @@ class Lowered:
 
     def assert_matches(self, model, x, *, tolerance=2e-3, method="forward"):
         with torch.no_grad():
-            expected = model(x)
-            actual = self.run(x, method)
-        expected = [expected] if isinstance(expected, torch.Tensor) else expected
-        for ours, eager in zip(actual, expected, strict=True):
-            scale = float(eager.nan_to_num(0, 0, 0).abs().max()) if eager.is_floating_point() else 0
-            torch.testing.assert_close(ours, eager, rtol=0, atol=tolerance * scale)
+            assert_close(self.run(x, method), model(x), tolerance)
+
+
+def assert_close(actual, expected, tolerance=2e-3):
+    """`tolerance` is a share of each float output's greatest magnitude."""
+    expected = [expected] if isinstance(expected, torch.Tensor) else expected
+    for ours, eager in zip(actual, expected, strict=True):
+        scale = float(eager.nan_to_num(0, 0, 0).abs().max()) if eager.is_floating_point() else 0
+        torch.testing.assert_close(ours, eager, rtol=0, atol=tolerance * scale)
 
 
 class _WithMil(torch.fx.Interpreter):
@@ -135,16 +140,36 @@ def assert_delegated(model, x, *others, dynamic=None, tolerance=2e-3, **options)
 
 
 def stock_fails(model, x, dynamic=None, **options):
-    """Whether stock cannot lower `model`, makes a program that will not load, or is wrong."""
+    """Whether stock cannot lower `model`, makes a program that will not load, or is wrong.
+
+    Only an error from inside the toolchain's lowering counts. One in the model, in the options or
+    in this harness is raised.
+    """
+    model = as_module(model)
     program = export(model, x, dynamic)
+    partitioner = stock.CoreMLPartitioner(compile_specs=specs(**options))
+    with torch.no_grad():
+        expected = model(x)
     try:
-        lowered = lower_on_stock(program, **options)
-    except (AssertionError, KeyError, NotImplementedError, TypeError, ValueError):
+        edge = exir.to_edge_transform_and_lower(program, partitioner=[partitioner])
+    except Exception as error:
+        if not raised_in_the_converter(error):
+            raise
         return True
-    if check(lowered.pte):
+    lowered = Lowered(edge, [])
+    if any(finding.kind == "violation" for finding in check(lowered.pte)):
         return True
+    with torch.no_grad():
+        actual = lowered.run(x)
     try:
-        lowered.assert_matches(model, x)
+        assert_close(actual, expected)
     except AssertionError:
         return True
     return False
+
+
+def raised_in_the_converter(error):
+    """Whether `error` comes from ExecuTorch's Core ML backend, or from what that calls."""
+    backend = Path(stock.__file__).parents[1]
+    frames = traceback.extract_tb(error.__traceback__)
+    return any(Path(frame.filename).is_relative_to(backend) for frame in frames)

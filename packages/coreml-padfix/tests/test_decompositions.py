@@ -8,7 +8,8 @@ from coreml_pad_cases import cases
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from coreml_padfix.decompositions import by_axis, decompose, gather, with_portable_kernels
+from core_dimorder.movement.pads import by_axis
+from coreml_padfix.decompositions import decompose, gather, with_portable_kernels
 
 
 def seeded(examples):

@@ -4,6 +4,7 @@ import inspect
 import re
 import runpy
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from coreml_lowering import (
     IOS18,
+    Lowered,
     Model,
     assert_delegated,
     checked,
@@ -131,6 +133,31 @@ def test_the_rules_keep_the_numbers_and_apply_once(model, shape, dynamic):
     assert findings
     torch.testing.assert_close(program.module()(x), model(x))
     assert core_dimorder.apply_rules(program, RULES)[1] == []
+
+
+def test_a_users_rule_runs_beside_ours():
+    def check(node, context):
+        form = partial(lambda x: (x + (x * x + 1).sqrt()).log(), *node.args)
+        return core_dimorder.Rewrite("written out", {node: form})
+
+    def model(x):
+        return F.pad(x, (-1, 1)).asinh()
+
+    x, rule = torch.rand(4), core_dimorder.Rule("asinh", [torch.ops.aten.asinh], check)
+    lowered = lower(export(model, x), CoreMLPartitioner(rules=[rule]))
+    assert [finding.rule for finding in lowered.findings] == ["decompose-pad", "asinh"]
+    assert lowered.on_cpu == []
+    lowered.assert_matches(model, x)
+
+
+def test_the_harness_tells_a_failure_of_stock_from_its_own(monkeypatch):
+    x = torch.randn(4)
+    assert not stock_fails(nn.ReLU(), x)
+    with pytest.raises(TypeError, match="no_such_option"):
+        stock_fails(nn.ReLU(), x, no_such_option=True)
+    monkeypatch.setattr(Lowered, "run", lambda *_: {}["broken"])
+    with pytest.raises(KeyError, match="broken"):
+        stock_fails(nn.ReLU(), x)
 
 
 def test_a_missing_hook_is_a_clear_error(monkeypatch):

@@ -1,26 +1,21 @@
-"""`F.pad` in terms of what Core ML runs well: its own pad, slices, concats and gathers.
-
-All of it is plain torch. Every mode treats each axis by itself, so each axis can go its own way.
-"""
+"""`F.pad` in what Core ML runs well: its own pad, slices, concats and gathers."""
 
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from coreml_padfix.limits import Size, pads_axis
+from core_dimorder.movement.pads import Size, Toolbox, by_axis, by_slices, crop
+from coreml_padfix.limits import pads_axis
 
 aten = torch.ops.aten
 
-# Up to this many copies of an edge are inputs of the concat itself. More are tiled first.
-_MAX_CONCAT_COPIES = 4
-
-
-def by_axis(amounts: Sequence[Size]) -> dict[int, tuple[Size, Size]]:
-    """`F.pad`'s amounts as (before, after) for each axis, counted from the end."""
-    return {-1 - i: (amounts[2 * i], amounts[2 * i + 1]) for i in range(len(amounts) // 2)}
+_TOOLS = Toolbox(
+    pads_axis=lambda x, *request: x.is_floating_point() and pads_axis(x, *request),
+    flips=True,
+    max_copies=4,
+)
 
 
 def decompose(x: Tensor, amounts: Sequence[Size], mode: str, value: float = 0) -> Tensor:
@@ -37,7 +32,7 @@ def decompose(x: Tensor, amounts: Sequence[Size], mode: str, value: float = 0) -
             fixed[axis], gathered[axis] = (1, 1), (before - 1, after - 1)
         else:
             fixed[axis], gathered[axis] = (0, 0), (before, after)
-    result = _pad_fixed(x, fixed, mode, value)
+    result = by_slices(x, sum(fixed.values(), ()), mode, value, _TOOLS)
     for axis, widths in gathered.items():
         result = gather(result, axis, *widths, "replicate" if mode == "constant" else mode)
     return x.clone(memory_format=torch.contiguous_format) if result is x else result
@@ -68,75 +63,6 @@ def with_portable_kernels(x: Tensor, amounts: Sequence[Size], mode: str, value: 
     for axis, (before, after) in cuts.items():
         x = crop(x, axis, int(before), int(after))
     return x
-
-
-def _pad_fixed(x: Tensor, widths: dict[int, tuple[int, int]], mode: str, value: float) -> Tensor:
-    early = [axis for axis in widths if _crops_first(mode, x.shape[axis], *widths[axis])]
-    for axis in early:
-        x = crop(x, axis, *widths[axis])
-    grown = {axis: (max(before, 0), max(after, 0)) for axis, (before, after) in widths.items()}
-    native = [
-        axis
-        for axis, pair in grown.items()
-        if x.is_floating_point() and pads_axis(mode, axis, x.shape[axis], max(pair))
-    ]
-    amounts = [amount * (axis in native) for axis, pair in grown.items() for amount in pair]
-    if any(amounts):
-        x = F.pad(x, amounts, mode, value if mode == "constant" else None)
-    for axis, pair in grown.items():
-        if axis not in native and any(pair):
-            x = extend(x, axis, *pair, mode, value)
-        if axis not in early:
-            x = crop(x, axis, *widths[axis])
-    return x
-
-
-def _crops_first(mode: str, size: Size, before: int, after: int) -> bool:
-    """PyTorch wraps what a crop leaves, but reflects and replicates the axis as it was."""
-    if mode == "constant":
-        # Either order is right, and this one writes less; but Core ML has no empty tensors.
-        return statically_known_true(size + min(before, 0) + min(after, 0) > 0)
-    return mode == "circular"
-
-
-def crop(x: Tensor, axis: int, before: int, after: int) -> Tensor:
-    """Apply the negative amounts of one axis: [a b c d], -1, 2 -> [b c d]."""
-    if before >= 0 and after >= 0:
-        return x
-    return _slice(x, axis, max(-before, 0), after if after < 0 else None)
-
-
-def extend(x: Tensor, axis: int, before: int, after: int, mode: str, value: float = 0) -> Tensor:
-    """Pad one axis with one concat: [a b c d], 1, 2, circular -> [d | a b c d | a b]."""
-    head = _border(x, axis, before, mode, value, leading=True) if before else []
-    tail = _border(x, axis, after, mode, value, leading=False) if after else []
-    return torch.cat([*head, x, *tail], axis % x.dim())
-
-
-def _border(
-    x: Tensor, axis: int, width: int, mode: str, value: float, *, leading: bool
-) -> list[Tensor]:
-    """The pieces that go on one side. Their bounds are constants, whatever the axis's size."""
-    if mode == "constant":
-        shape = list(x.shape)
-        shape[axis] = width
-        return [torch.full(shape, value, dtype=x.dtype)]
-    if mode == "circular":
-        return [_slice(x, axis, -width, None) if leading else _slice(x, axis, 0, width)]
-    if mode == "reflect":
-        inner = _slice(x, axis, 1, 1 + width) if leading else _slice(x, axis, -1 - width, -1)
-        return [inner if width == 1 else inner.flip(axis % x.dim())]
-    edge = _slice(x, axis, 0, 1) if leading else _slice(x, axis, -1, None)
-    if width <= _MAX_CONCAT_COPIES:
-        return [edge] * width
-    repeats = [1] * x.dim()
-    repeats[axis] = width
-    return [edge.repeat(repeats)]
-
-
-def _slice(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
-    result: Tensor = aten.slice.Tensor(x, axis % x.dim(), start, stop)
-    return result
 
 
 def gather(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:

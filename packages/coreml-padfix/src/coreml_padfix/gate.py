@@ -9,13 +9,13 @@ from torch.fx import Node
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
-from core_dimorder import Finding
+from core_dimorder import Context, Finding, Refusal
+from core_dimorder.graph import operator_of
+from core_dimorder.movement.pads import Pad
 from coreml_padfix.limits import BYTES, MAX_RANK, has_type
-from coreml_padfix.pads import Pad, why_not_native
-from coreml_padfix.rules.group_norm import why_too_deep
-from coreml_padfix.rules.padding import on_cpu, why_refused
-from coreml_padfix.rules.sizes import is_number, why_inexact
-from coreml_padfix.rules.windows import why_abbreviated
+from coreml_padfix.rules import RULES
+from coreml_padfix.rules.repair import Repair
+from coreml_padfix.rules.sizes import is_number
 
 _REMEDY = "Lower with to_edge_transform_and_lower, or apply coreml_padfix.RULES before to_edge"
 
@@ -24,15 +24,16 @@ def refusal(node: Node, reason: str) -> Finding:
     return Finding.at(node, rule="gate", kind="refused", reason=reason)
 
 
-def why_gated(node: Node) -> str | None:
-    """Why `node` must stay off the delegate as it stands, though stock might put it there."""
-    if pad := Pad.of(node):
-        if obstacle := why_refused(pad):
-            return on_cpu(pad, obstacle)
-        cause = why_not_native(pad)
-        return cause and on_cpu(pad, f"{cause}. {_REMEDY}")
-    cause = why_too_deep(node) or why_abbreviated(node) or why_inexact(node)
-    return cause and f"runs on the CPU: {cause}. {_REMEDY}"
+def why_gated(node: Node, context: Context) -> str | None:
+    """Why `node` must stay off the delegate: one of `RULES` refuses it, or would repair it."""
+    function = operator_of(node) or node.target
+    for rule in RULES:
+        match rule.check(node, context) if function in rule.operators else None:
+            case Refusal(reason):
+                return reason
+            case Repair(cause=cause):
+                return f"{Pad.of(node) or ''} runs on the CPU: {cause}. {_REMEDY}".lstrip()
+    return None
 
 
 def with_followers(program: ExportedProgram, on_the_cpu: Iterable[Node]) -> set[Node]:

@@ -3,15 +3,16 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from core_dimorder.movement.pads import Size
 
 MAX_RANK = 5
 # Core ML reflects and replicates only this many axes, the last ones.
 NATIVE_AXES = 2
 # coremltools cannot declare an input of these types.
 BYTES = (torch.int8, torch.uint8)
-
-Size = int | torch.SymInt
 
 
 def has_type(dtype: torch.dtype) -> bool:
@@ -32,11 +33,11 @@ def fits(mode: str, amount: Size, size: Size) -> bool:
     return statically_known_true(amount <= widest(mode, size))
 
 
-def pads_axis(mode: str, axis: int, size: Size, amount: Size) -> bool:
+def pads_axis(x: Tensor, mode: str, axis: int, amount: Size) -> bool:
     """Whether Core ML's own pad can add `amount` to a side of `axis`, counted from the end."""
     if mode == "constant" or amount <= 0:
         return True
     if mode == "circular" or axis < -NATIVE_AXES:
         return False
     # PyTorch puts the same bound on a reflection.
-    return mode == "reflect" or fits(mode, amount, size)
+    return mode == "reflect" or fits(mode, amount, x.shape[axis])

@@ -1,31 +1,32 @@
 """Rewrite an ATen program for Core ML, before ExecuTorch decomposes it."""
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
 from functools import partial
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from core_dimorder import Context, Finding, Rewrite, Rule, apply_rules
+from core_dimorder.graph import all_nodes
+from core_dimorder.movement.pads import Pad
 from coreml_padfix import gate
 from coreml_padfix.decompositions import with_portable_kernels
-from coreml_padfix.pads import Pad
-from coreml_padfix.rules import RULES
 from coreml_padfix.rules.padding import on_cpu, why_refused
 from coreml_padfix.rules.sizes import EXACT_SIZES, python_function
 
 aten = torch.ops.aten
 
 _BOUND_FOR_CPU = "coreml_padfix_bound_for_cpu"
+_apply = partial(apply_rules, keep_output_strides=False)
 
 
 def prepare(
-    program: ExportedProgram, skipped: Collection[str]
+    program: ExportedProgram, rules: Iterable[Rule], skipped: Collection[str]
 ) -> tuple[ExportedProgram, list[Finding]]:
-    """A copy of `program` with `RULES` applied, but not to the operators named in `skipped`."""
-    if any(_in_subgraphs(program)):
+    """A copy of `program` with `rules` applied, but not to the operators named in `skipped`."""
+    if _in_subgraphs(program):
         # This inlines autocast and no_grad regions. Only control flow keeps its subgraphs.
         program = program.run_decompositions({})
     in_control_flow = [
@@ -33,10 +34,10 @@ def prepare(
         for node in _in_subgraphs(program)
         if (pad := Pad.of(node)) and not why_refused(pad)
     ]
-    program, findings = apply_rules(program, [_without(rule, skipped) for rule in RULES])
+    program, findings = _apply(program, [_without(rule, skipped) for rule in rules])
     if findings and any(map(_reads_a_divided_size, program.graph.nodes)):
         # Every retrace turns such a read into arithmetic on the inputs' sizes. Have that now.
-        program, _ = apply_rules(program.run_decompositions({}), [EXACT_SIZES])
+        program, _ = _apply(program.run_decompositions({}), [EXACT_SIZES])
     return _with_cpu_kernels(program), findings + in_control_flow
 
 
@@ -46,10 +47,8 @@ def bound_for_cpu(program: ExportedProgram) -> set[Node]:
     return gate.with_followers(program, refused) | set(_in_subgraphs(program))
 
 
-def _in_subgraphs(program: ExportedProgram) -> Iterator[Node]:
-    for module in program.graph_module.modules():
-        if isinstance(module, GraphModule) and module is not program.graph_module:
-            yield from module.graph.nodes
+def _in_subgraphs(program: ExportedProgram) -> list[Node]:
+    return [node for node in all_nodes(program.graph_module) if node.graph is not program.graph]
 
 
 def is_skipped(operator: object, skipped: Collection[str]) -> bool:
@@ -59,8 +58,12 @@ def is_skipped(operator: object, skipped: Collection[str]) -> bool:
 
 def _without(rule: Rule, skipped: Collection[str]) -> Rule:
     names = {name.removeprefix("aten.") for name in skipped}
-    operators = [operator for operator in rule.operators if not is_skipped(operator, names)]
-    return dataclasses.replace(rule, operators=operators)
+    return dataclasses.replace(
+        rule,
+        check=lambda node, context: (
+            None if is_skipped(node.target, names) else rule.check(node, context)
+        ),
+    )
 
 
 def _reads_a_divided_size(node: Node) -> bool:
@@ -76,7 +79,7 @@ def _with_cpu_kernels(program: ExportedProgram) -> ExportedProgram:
     for node in nodes:
         node.meta[_BOUND_FOR_CPU] = True
     rule = Rule("cpu-form", {node.target for node in nodes}, _cpu_form)
-    return apply_rules(program, [rule])[0] if nodes else program
+    return _apply(program, [rule])[0] if nodes else program
 
 
 def _cpu_form(node: Node, context: Context) -> Rewrite | None:

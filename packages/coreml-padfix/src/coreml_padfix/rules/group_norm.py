@@ -14,22 +14,19 @@ from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder import Context, Rewrite, Rule
-from coreml_padfix._upstream import OpOverload, aten_target, named_arguments
+from core_dimorder.graph import arguments, operator_of, rank, shape
+from coreml_padfix._upstream import OpOverload
 from coreml_padfix.limits import MAX_RANK
+from coreml_padfix.rules.repair import repair
 
 aten = torch.ops.aten
 
 _OPERATORS = (aten.group_norm.default, aten.native_group_norm.default)
+_CAUSE = f"coremltools reshapes a {MAX_RANK}-D GroupNorm to a rank that Core ML cannot hold"
 
 
-def why_too_deep(node: Node) -> str | None:
-    if aten_target(node) in _OPERATORS and node.all_input_nodes[0].meta["val"].dim() == MAX_RANK:
-        return f"coremltools reshapes a {MAX_RANK}-D GroupNorm to a rank that Core ML cannot hold"
-    return None
-
-
-def _flattened(norm: OpOverload, x: Tensor, *arguments: Any) -> Any:
-    result = norm(x.flatten(MAX_RANK - 2), *arguments)
+def _flattened(norm: OpOverload, x: Tensor, *others: Any) -> Any:
+    result = norm(x.flatten(MAX_RANK - 2), *others)
     if isinstance(result, Tensor):
         return result.reshape(x.shape)
     normalized, *statistics = result
@@ -47,14 +44,14 @@ def _by_instance(
 
 
 def _check(node: Node, context: Context) -> Rewrite | None:
-    if (cause := why_too_deep(node)) is None:
+    x, *others = arguments(node).values()
+    if rank(x) != MAX_RANK:
         return None
-    x, *arguments = named_arguments(node).values()
-    if node.target is aten.group_norm.default and not isinstance(x.meta["val"].shape[0], int):
-        replacement = partial(_by_instance, x, *arguments)
+    if node.target is aten.group_norm.default and not isinstance(shape(x)[0], int):
+        replacement = partial(_by_instance, x, *others)
     else:
-        replacement = partial(_flattened, aten_target(node), x, *arguments)
-    return Rewrite(f"rewritten at rank 4: {cause}", {node: replacement})
+        replacement = partial(_flattened, operator_of(node), x, *others)
+    return repair(node, "rewritten at rank 4", _CAUSE, replacement)
 
 
 FLATTEN_GROUP_NORM = Rule("flatten-group-norm", _OPERATORS, _check)

@@ -9,8 +9,10 @@ pad(x, [0, n], "replicate")            ->  x[..., arange(size + n).clamp(0, size
 from torch.fx import Node
 
 from core_dimorder import Context, Refusal, Rewrite, Rule
+from core_dimorder.movement.pads import MODES, Pad
 from coreml_padfix.decompositions import decompose
-from coreml_padfix.pads import MODES, Pad, why_not_native, why_unholdable
+from coreml_padfix.rules.obstacles import why_not_native, why_unholdable
+from coreml_padfix.rules.repair import repair
 from coreml_padfix.rules.sizes import why_not_computable
 
 
@@ -31,7 +33,7 @@ def _check(node: Node, context: Context) -> Rewrite | Refusal | None:
     if (cause := why_not_native(pad)) is None:
         return None
     form = "as a gather" if pad.is_symbolic else "with slices and concats"
-    return Rewrite(f"{pad} rewritten {form}: {cause}", {node: pad.through(decompose)})
+    return repair(node, f"{pad} rewritten {form}", cause, pad.through(decompose))
 
 
 DECOMPOSE_PAD = Rule("decompose-pad", MODES, _check)

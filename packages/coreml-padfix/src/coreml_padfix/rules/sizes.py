@@ -21,8 +21,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from core_dimorder import Context, Rewrite, Rule
-from coreml_padfix._upstream import OpOverload, aten_target, converter_inputs
-from coreml_padfix.pads import Pad, why_unholdable
+from core_dimorder.graph import operator_of
+from core_dimorder.movement.pads import Pad
+from coreml_padfix._upstream import OpOverload, converter_inputs
+from coreml_padfix.rules.obstacles import why_unholdable
+from coreml_padfix.rules.repair import repair
 
 aten = torch.ops.aten
 
@@ -62,8 +65,8 @@ def _define(function: Callable[..., Any], in_mil: Callable[..., Any]) -> OpOverl
 
 def python_function(node: Node) -> Callable[..., Any] | None:
     """The function that `node` stands for, if it calls one of our operators."""
-    target = aten_target(node)
-    if not isinstance(target, OpOverload) or target.namespace != _NAMESPACE:
+    target = operator_of(node)
+    if target is None or target.namespace != _NAMESPACE:
         return None
     return next(function for function, ours in _operators().items() if ours is target)
 
@@ -123,7 +126,8 @@ def why_not_computable(pad: Pad) -> str | None:
     for node in _numbers([amount for amount in pad.amounts if isinstance(amount, Node)], _operands):
         if node.op == "placeholder":
             return "its amounts come from an input that is a number, and Core ML takes only tensors"
-        exact = aten_target(node) in _EXACT_ON_STOCK or python_function(node) or _integer_form(node)
+        function = operator_of(node) or node.target
+        exact = function in _EXACT_ON_STOCK or python_function(node) or _integer_form(node)
         if not (exact and _is_integer(node)):
             return "its amounts are not integer arithmetic on the sizes of tensors"
     return None
@@ -136,19 +140,13 @@ def _feeds_a_pad(node: Node) -> bool:
     return False
 
 
-def why_inexact(node: Node) -> str | None:
-    if _integer_form(node) is not None and _feeds_a_pad(node):
-        return _CAUSE
-    return None
-
-
 def _rewrite(node: Node, context: Context) -> Rewrite | None:
     form = _integer_form(node)
-    return None if form is None else Rewrite(f"rewritten in integers: {_CAUSE}", {node: form})
+    return None if form is None else repair(node, "rewritten in integers", _CAUSE, form)
 
 
 def _check(node: Node, context: Context) -> Rewrite | None:
-    return _rewrite(node, context) if why_inexact(node) else None
+    return _rewrite(node, context) if _feeds_a_pad(node) else None
 
 
 EXACT_AMOUNTS = Rule("exact-amounts", (*_IN_MIL, *_ROUNDINGS), _check)

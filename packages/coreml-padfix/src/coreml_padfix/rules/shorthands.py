@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder import Context, Rewrite, Rule
-from coreml_padfix._upstream import OpOverload, aten_target, named_arguments
+from core_dimorder.graph import arguments, operator_of, rank
+from coreml_padfix._upstream import OpOverload
+from coreml_padfix.rules.repair import repair
 
 aten = torch.ops.aten
 
@@ -42,39 +44,33 @@ def _is_shorthand(argument: object) -> bool:
     return isinstance(argument, list | tuple) and len(argument) == 1
 
 
-def why_abbreviated(node: Node) -> str | None:
-    if (axes := _POOLS.get(aten_target(node))) is None:
-        return None
-    if axes > 1 and any(map(_is_shorthand, named_arguments(node).values())):
-        return "coremltools needs a pooling's padding and window for each axis"
-    if "max_pool" in str(aten_target(node)) and len(node.args) < 3:
-        return "coremltools needs a max pooling's stride"
-    return None
-
-
 def _expand(node: Node, context: Context) -> Rewrite | None:
-    if (cause := why_abbreviated(node)) is None:
+    operator, named = operator_of(node), arguments(node)
+    axes = _POOLS[operator]
+    if axes > 1 and any(map(_is_shorthand, named.values())):
+        cause = "coremltools needs a pooling's padding and window for each axis"
+    elif "dilation" in named and len(node.args) < 3:
+        cause = "coremltools needs a max pooling's stride"
+    else:
         return None
-    arguments = {
-        name: list(argument) * _POOLS[node.target] if _is_shorthand(argument) else argument
-        for name, argument in named_arguments(node).items()
-    }
-    arguments["stride"] = arguments["stride"] or arguments["kernel_size"]
-    replacement = partial(aten_target(node), *arguments.values())
-    return Rewrite(f"rewritten with one number for each axis: {cause}", {node: replacement})
+    named |= {name: list(value) * axes for name, value in named.items() if _is_shorthand(value)}
+    named["stride"] = named["stride"] or named["kernel_size"]
+    replacement = partial(operator, *named.values())
+    return repair(node, "rewritten with one number for each axis", cause, replacement)
 
 
-def _batched(operator: OpOverload, x: Tensor, *arguments: Any) -> Any:
-    result = operator(x.unsqueeze(0), *arguments)
+def _batched(operator: OpOverload, x: Tensor, *others: Any) -> Any:
+    result = operator(x.unsqueeze(0), *others)
     return result.squeeze(0) if isinstance(result, Tensor) else [part.squeeze(0) for part in result]
 
 
 def _batch(node: Node, context: Context) -> Rewrite | None:
-    x, *arguments = named_arguments(node).values()
-    if x.meta["val"].dim() != _WINDOWS[node.target] + 1:
+    operator, (x, *others) = operator_of(node), arguments(node).values()
+    if rank(x) != _WINDOWS[operator] + 1:
         return None
-    reason = "rewritten with a batch of one: Core ML would take the first spatial axis for channels"
-    return Rewrite(reason, {node: partial(_batched, aten_target(node), x, *arguments)})
+    cause = "Core ML would take the first spatial axis for channels"
+    replacement = partial(_batched, operator, x, *others)
+    return repair(node, "rewritten with a batch of one", cause, replacement)
 
 
 EXPAND_POOLING = Rule("expand-pooling", _POOLS, _expand)

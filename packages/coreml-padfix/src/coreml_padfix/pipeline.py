@@ -15,9 +15,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from core_dimorder import Finding
-from coreml_padfix._upstream import aten_target, named_arguments
+from core_dimorder.graph import arguments, operator_of
+from core_dimorder.movement.pads import Pad
 from coreml_padfix.limits import NATIVE_AXES, fits
-from coreml_padfix.pads import Pad
 
 aten = torch.ops.aten
 
@@ -30,7 +30,7 @@ _INT16_MAX = torch.iinfo(torch.int16).max
 
 
 def _name(node: Node) -> str:
-    return str(aten_target(node))
+    return str(operator_of(node) or node.target)
 
 
 def _adjacent(node: Node) -> Iterator[Node]:
@@ -63,9 +63,9 @@ def _transposes_before_a_convolution(node: Node) -> Iterator[Node]:
 
 
 def _keeps_the_last_axes_last(transpose: Node) -> bool:
-    if aten_target(transpose) is not aten.permute_copy.default:
+    if operator_of(transpose) is not aten.permute_copy.default:
         return False
-    order = named_arguments(transpose)["dims"]
+    order = arguments(transpose)["dims"]
     return all(axis % len(order) >= len(order) - NATIVE_AXES for axis in order[-NATIVE_AXES:])
 
 
@@ -97,14 +97,14 @@ def _outgrows(pad: Pad, x: Tensor) -> bool:
 
 def _mistakes_a_concat(node: Node) -> bool:
     """The pass looks for a tensor between single slices of itself, and trusts what it finds."""
-    if aten_target(node) is not aten.cat.default:
+    if operator_of(node) is not aten.cat.default:
         return False
-    parts = named_arguments(node)["tensors"]
+    parts = arguments(node)["tensors"]
     middle = len(parts) // 2
     slices = [
-        named_arguments(part)
+        arguments(part)
         for part in parts
-        if aten_target(part) is aten.slice_copy.Tensor and part.args[0] is parts[middle]
+        if operator_of(part) is aten.slice_copy.Tensor and part.args[0] is parts[middle]
     ]
     if len(parts) % 2 == 0 or not slices:
         return False
@@ -117,7 +117,7 @@ def _mistakes_a_concat(node: Node) -> bool:
 
 
 def _narrows_integers(node: Node) -> bool:
-    target, result = aten_target(node), node.meta.get("val")
+    target, result = operator_of(node), node.meta.get("val")
     if target in _GATHERS and not node.meta["val"].is_floating_point():
         return True
     # coremltools reads a size with a gather as well.
