@@ -5,7 +5,9 @@ import csv
 import functools
 import shutil
 import subprocess
+import sys
 import tempfile
+import traceback
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,9 +74,9 @@ def compile_spec(target):
     return make[family(target)](target.removeprefix("vgf:"))
 
 
-def make_quantizer(target, *, stock=False, bits=8, qat=False):
+def make_quantizer(target, *, stock=False, bits=8, qat=False, **options):
     package = stock_quantizers if stock else arm_flip
-    quantizer = getattr(package, f"{family(target)}Quantizer")(compile_spec(target))
+    quantizer = getattr(package, f"{family(target)}Quantizer")(compile_spec(target), **options)
     if bits == 16:
         config = stock_quantizers.get_symmetric_a16w8_quantization_config(is_qat=qat)
     else:
@@ -82,10 +84,10 @@ def make_quantizer(target, *, stock=False, bits=8, qat=False):
     return quantizer.set_global(config)
 
 
-def make_partitioner(target, *, stock=False, checks=None, dump_to=None):
+def make_partitioner(target, *, stock=False, checks=None, dump_to=None, **options):
     ours = getattr(arm_flip, f"{family(target)}Partitioner")
     spec = compile_spec(target).dump_intermediate_artifacts_to(dump_to)
-    return (STOCK_PARTITIONERS[family(target)] if stock else ours)(spec, checks)
+    return (STOCK_PARTITIONERS[family(target)] if stock else ours)(spec, checks, **options)
 
 
 def quantize(model, inputs, quantizer, train=None):
@@ -190,6 +192,8 @@ def lower(model, inputs, target, *, stock=False, quantizer="auto", checks=None, 
     shapes = options.pop("dynamic_shapes", None)
     program = torch.export.export(reference, inputs, dynamic_shapes=shapes)
     using = options.pop("using", executorch.exir.to_edge_transform_and_lower)
+    if unknown := options.keys() - {"compile_config"}:
+        raise TypeError(f"lower has no option {unknown}")
     with tempfile.TemporaryDirectory() as folder, recording_tosa() as tosa:
         partitioner = make_partitioner(target, stock=stock, checks=checks, dump_to=folder)
         edge = using(program, partitioner=[partitioner], **options)
@@ -199,6 +203,20 @@ def lower(model, inputs, target, *, stock=False, quantizer="auto", checks=None, 
             cycles, sram = int(float(row["cycles_total"])), float(row["sram_memory_used"])
     findings = [*getattr(quantizer, "findings", ()), *getattr(partitioner, "findings", ())]
     return Lowered(reference, edge, findings, tosa, cycles, sram)
+
+
+def lower_on_stock(model, inputs, target, **options):
+    """Stock's lowering, or None if stock fails. An error of the model or of the test is raised."""
+    try:
+        return lower(model, inputs, target, stock=True, **options)
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
+        helpers = {"torch", "", *sys.stdlib_module_names}
+        culprit = [package for package in packages if package not in helpers][-1]
+        if culprit not in ("executorch", "torchao", "ethosu"):
+            raise
+        return None
 
 
 class _ReferenceModel(torch.fx.Interpreter):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -17,8 +18,10 @@ from arm_lowering import (
     conv,
     family,
     lower,
+    lower_on_stock,
     make_partitioner,
     make_quantizer,
+    quantize,
 )
 from executorch.backends.arm import quantizer as stock_quantizers
 from executorch.exir import to_edge, to_edge_transform_and_lower
@@ -189,6 +192,28 @@ def test_each_class_is_an_instance_of_stocks(target):
     assert isinstance(quantizer, getattr(stock_quantizers, f"{family(target)}Quantizer"))
     assert partitioner.delegation_spec == make_partitioner(target, stock=True).delegation_spec
     assert partitioner.findings == quantizer.findings == []
+
+
+def test_a_users_rule_runs_beside_ours():
+    def check(node, context):
+        return core_dimorder.Rewrite("as a flip", {node: partial(torch.fliplr, node.args[0])})
+
+    rules = [core_dimorder.Rule("mine", [torch.ops.aten.neg], check)]
+    model, inputs = Calls(lambda m, x: -x), (torch.randn(2, 3),)
+    quantizer, partitioner = make_quantizer(INT, rules=rules), make_partitioner(FP, rules=rules)
+    quantize(model, inputs, quantizer)
+    to_edge_transform_and_lower(torch.export.export(model, inputs), partitioner=[partitioner])
+    assert [f.rule for f in quantizer.findings] == ["mine", "flip-alias"]
+    assert [f.rule for f in partitioner.findings] == ["mine", "flip-alias", "delegate-flip"]
+
+
+def test_the_harness_tells_a_failure_of_stock_from_its_own():
+    model, inputs = Calls(lambda m, x: torch.linalg.inv(x)), (torch.eye(2),)
+    assert lower_on_stock(model, inputs, FP) is None  # It has no Edge operator.
+    with pytest.raises(TypeError, match="misspelt"):
+        lower_on_stock(model, inputs, FP, misspelt=True)
+    with pytest.raises(AttributeError, match="absent"):
+        lower_on_stock(Calls(lambda m, x: m.absent(x)), inputs, FP)
 
 
 def test_a_hook_that_upstream_has_removed_is_named(monkeypatch):

@@ -10,8 +10,9 @@ from torch import nn
 from torch.fx import Interpreter
 from torch.fx.node import map_arg
 
-from arm_flip.nodes import is_flip, operator_of
-from arm_flip.rules.symmetries import _TABLE, symmetries
+from core_dimorder.graph import operator_of
+from core_dimorder.movement.flips import is_flip
+from core_dimorder.movement.symmetries import _TABLE, symmetries
 
 aten = torch.ops.aten
 quantized = torch.ops.quantized_decomposed

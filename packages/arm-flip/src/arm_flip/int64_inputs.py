@@ -8,9 +8,12 @@ import torch
 from executorch.exir.pass_base import ExportPass
 from torch.fx import GraphModule, Node
 
-from arm_flip.nodes import aten, dtype, is_tensor, operand
-from arm_flip.rules import OPERATORS
+from arm_flip.rules.spellings import SPELLINGS
+from core_dimorder.graph import dtype, is_tensor, operand
 
+aten = torch.ops.aten
+
+OPERATORS = {operator for rule in SPELLINGS for operator in rule.operators or ()}
 _LOOKUPS = {
     aten.embedding.default,
     aten.gather.default,

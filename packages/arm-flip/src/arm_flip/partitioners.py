@@ -6,58 +6,41 @@ from typing import Any
 from executorch.backends.arm import ethosu, vgf
 from executorch.backends.arm.operators.node_visitor import NodeVisitor
 from executorch.backends.arm.tosa import TosaSpecification
-from executorch.backends.arm.tosa import partitioner as tosa
 from executorch.exir.backend.partitioner import PartitionResult
 from executorch.exir.backend.utils import WhyNoPartitionReporter
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from arm_flip._upstream import arm_pass_manager, arm_passes
+from arm_flip._upstream import SupportHook, arm_pass_manager, arm_passes
 from arm_flip.lowering.passes import SUCCESSORS, install
 from arm_flip.lowering.target import META_KEY, Target
-from arm_flip.nodes import all_nodes, is_flip
-from arm_flip.rules import RULES, rewrite
+from arm_flip.rules import RULES
 from arm_flip.support import FlipSupport, Rejections, why_on_cpu
-from core_dimorder import Finding, require_hooks
+from core_dimorder import Finding, RulePartitioner, apply_rules, require_hooks
+from core_dimorder.graph import all_nodes
+from core_dimorder.movement.flips import is_flip
 
 
-class TOSAPartitioner(tosa.TOSAPartitioner):  # type: ignore[misc]
-    """Takes the arguments of ExecuTorch's `TOSAPartitioner`, and stands wherever it does."""
+class TOSAPartitioner(RulePartitioner, SupportHook):
+    """Takes the arguments of ExecuTorch's `TOSAPartitioner` and `rules=`, and stands in for it."""
+
+    RULES = RULES
 
     def __init__(self, compile_spec: Any, *args: Any, **kwargs: Any) -> None:
-        hooks = ("transform_for_pre_decomposition", "_create_operator_support", "partition")
-        require_hooks(tosa.TOSAPartitioner, *hooks)
         require_hooks(NodeVisitor, "define_node", "serialize")
         require_hooks(arm_pass_manager, "register_pass_insertions_before")
         require_hooks(arm_passes, *SUCCESSORS.values())
         super().__init__(compile_spec, *args, **kwargs)
-        # One entry for each method. Lowering transforms them all, and then partitions them all.
-        self._transformed: list[list[Finding]] = []
-        self._partitioned: list[list[Finding]] = []
         self._reasons: dict[Node, str] = {}
 
-    @property
-    def findings(self) -> list[Finding]:
-        """What happened to the flips of the latest model, in all its methods."""
-        # Earlier entries are left from a lowering that failed before it was partitioned.
-        transformed = self._transformed[-len(self._partitioned) :]
-        return [finding for method in (*transformed, *self._partitioned) for finding in method]
+    def rewrite(self, program: ExportedProgram) -> tuple[ExportedProgram, list[Finding]]:
+        return apply_rules(program, self.rules, target=self.tosa_spec, keep_output_strides=False)
 
-    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        if self._partitioned:
-            self._transformed, self._partitioned = [], []
-        program, findings = rewrite(exported_program, RULES, self.tosa_spec)
-        self._transformed.append(findings)
-        result: ExportedProgram = super().transform_for_pre_decomposition(program)
-        return result
-
-    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        if len(self._partitioned) >= len(self._transformed):  # `to_backend`, which transforms none
-            self._transformed, self._partitioned = [], []
-        result = super().partition(exported_program)
+    def place(self, program: ExportedProgram) -> PartitionResult:
+        result = super().place(program)
         flips = filter(is_flip, all_nodes(result.tagged_exported_program.graph_module))
-        self._partitioned.append([self._place(flip, result) for flip in flips])
+        self.report([self._place(flip, result) for flip in flips])
         self._reasons.clear()
         return result
 
@@ -75,16 +58,15 @@ class TOSAPartitioner(tosa.TOSAPartitioner):  # type: ignore[misc]
         is_ethos_u = isinstance(self.compile_spec, ethosu.EthosUCompileSpec)
         return tuple(self.compile_spec.compiler_flags) if is_ethos_u else ()
 
-    def _create_operator_support(
-        self, containing_program: ExportedProgram, reporter: WhyNoPartitionReporter
+    def operator_support(
+        self, program: ExportedProgram, reporter: WhyNoPartitionReporter
     ) -> OperatorSupportBase:
         rejections = Rejections(reporter, self._reasons)
         unrestricted = copy.copy(self)
         spec = str(self.tosa_spec).replace("+u55", "")
         unrestricted.tosa_spec = TosaSpecification.create_from_string(spec)
         stock, any_axes = (
-            super(TOSAPartitioner, each)._create_operator_support(containing_program, rejections)
-            for each in (self, unrestricted)
+            SupportHook.operator_support(each, program, rejections) for each in (self, unrestricted)
         )
         return FlipSupport(self.tosa_spec, stock, any_axes, rejections)
 

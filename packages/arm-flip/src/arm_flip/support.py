@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from executorch.backends.arm.tosa import TosaSpecification
 from executorch.exir.backend.utils import WhyNoPartitionReporter
 from torch import nn
@@ -9,7 +10,10 @@ from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
 from arm_flip.dtypes import why_not_exact, would_round
-from arm_flip.nodes import aten, dtype, is_flip, is_tensor, operator_of
+from core_dimorder.graph import dtype, is_tensor, operator_of
+from core_dimorder.movement.flips import is_flip
+
+aten = torch.ops.aten
 
 _MOVES = {aten.permute_copy.default, aten.view_copy.default, aten.slice_copy.Tensor}
 

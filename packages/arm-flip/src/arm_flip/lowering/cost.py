@@ -17,7 +17,8 @@ from torch.fx import Graph
 from arm_flip.lowering.regions import FLIP, PERMUTE
 from arm_flip.lowering.sketches import to_tosa
 from arm_flip.lowering.target import Target
-from arm_flip.nodes import flipped_axes, shape
+from core_dimorder.graph import shape
+from core_dimorder.movement.flips import flipped_axes
 
 
 def cost(sketch: Graph, target: Target) -> float:

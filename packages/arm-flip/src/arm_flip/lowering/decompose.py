@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import torch
+
 from arm_flip._upstream import arm_passes, exir_ops
-from arm_flip.nodes import aten
-from arm_flip.rules.movement import DEQUANTIZE, QUANTIZE
+from core_dimorder.movement.symmetries import DEQUANTIZE, QUANTIZE
+
+aten = torch.ops.aten
 
 _EDGE = exir_ops.edge.quantized_decomposed
 _QUANTIZE_FOR = {

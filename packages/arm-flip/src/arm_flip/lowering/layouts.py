@@ -26,9 +26,8 @@ from arm_flip.lowering.regions import (
     data_operands,
 )
 from arm_flip.lowering.target import META_KEY, Target, is_marked
-from arm_flip.nodes import arguments, flipped_axes, operand, rank, shape
-
-_PROVENANCE = ("stack_trace", "nn_module_stack", "debug_handle", "delegation_tag")
+from core_dimorder.graph import arguments, operand, provenance, rank, shape
+from core_dimorder.movement.flips import flipped_axes
 
 
 @dataclass(frozen=True)
@@ -169,6 +168,6 @@ def _view(node: Node, sizes: Sequence[int]) -> Node:
 
 def _add(operator: Any, source: Node, argument: list[int], sizes: Sequence[int]) -> Node:
     node = source.graph.call_function(operator, (source, argument))
-    node.meta = {key: source.meta[key] for key in _PROVENANCE if key in source.meta}
+    node.meta = provenance(source)
     node.meta["val"] = source.meta["val"].new_empty(sizes)
     return node

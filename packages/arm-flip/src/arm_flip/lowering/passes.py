@@ -18,7 +18,7 @@ from arm_flip.lowering.regions import FLIP, Region, flips_with, has_fixed_size, 
 from arm_flip.lowering.sketches import sketch
 from arm_flip.lowering.target import META_KEY, Target, is_marked
 from arm_flip.lowering.visitor import reverse_operator
-from arm_flip.nodes import flipped_axes
+from core_dimorder.movement.flips import flipped_axes
 
 # A sketch is not the real delegate, so a form must save this share to replace the present one.
 _MARGIN = 0.02

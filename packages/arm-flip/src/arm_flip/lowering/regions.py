@@ -16,8 +16,9 @@ from torch.fx import Node
 
 from arm_flip._upstream import exir_ops
 from arm_flip.lowering.target import is_marked
-from arm_flip.nodes import arguments, dtype, flipped_axes, is_static, operand, rank, shape
-from arm_flip.rules.symmetries import is_pointwise
+from core_dimorder.graph import arguments, dtype, is_static, operand, rank, shape
+from core_dimorder.movement.flips import flipped_axes
+from core_dimorder.movement.symmetries import is_pointwise
 
 # A layout: the axis of the region at each position in memory, or None for an axis of size 1.
 Layout = tuple[int | None, ...]

@@ -29,7 +29,8 @@ from arm_flip.lowering.regions import (
     is_layer,
     layer_ended_by,
 )
-from arm_flip.nodes import arguments, dtype, flipped_axes, operand, rank, shape
+from core_dimorder.graph import arguments, dtype, operand, rank, shape
+from core_dimorder.movement.flips import flipped_axes
 
 # The stand-ins are told apart by these targets. Neither is ever called.
 _LAYER, _ELEMENTWISE = torch.conv2d, torch.neg

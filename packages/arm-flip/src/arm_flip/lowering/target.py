@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from arm_flip.nodes import flipped_axes, is_flip, rank
+from core_dimorder.graph import rank
+from core_dimorder.movement.flips import flipped_axes, is_flip
 
 META_KEY = "arm_flip_target"
 

@@ -21,11 +21,14 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from arm_flip.nodes import aten, flipped_axes, is_flip, is_static, operand, rank, shape
 from arm_flip.rules.movement import moved_by
 from arm_flip.rules.spellings import flip
-from arm_flip.rules.symmetries import Axis, symmetries
 from core_dimorder import Context, Rewrite, Rule
+from core_dimorder.graph import is_static, operand, rank, shape
+from core_dimorder.movement.flips import flipped_axes, is_flip
+from core_dimorder.movement.symmetries import Axis, symmetries
+
+aten = torch.ops.aten
 
 # A shared weight is copied before it is reversed. Beyond this, flash is dearer than the flip.
 MAX_COPIED_ELEMENTS = 2**16

@@ -12,16 +12,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from executorch.backends.arm import constants  # noqa: F401  (defines the quantized operators)
 from torch import Tensor
 from torch.fx import Node
 
-from arm_flip.nodes import dtype, operand
+from core_dimorder.graph import dtype, operand
+from core_dimorder.movement.symmetries import DEQUANTIZE, QUANTIZE
 
 Move = Callable[[Tensor], Tensor]
-
-QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
-DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 
 
 def moved_by(node: Node, move: Callable[[Any], Tensor]) -> dict[Node, partial[Any]]:

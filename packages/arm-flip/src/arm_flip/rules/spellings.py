@@ -18,9 +18,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from arm_flip.dtypes import why_not_exact
-from arm_flip.nodes import arguments, aten, dtype, flipped_axes, is_static, is_unit, operand, shape
 from arm_flip.rules.movement import Move, moved_by
 from core_dimorder import Context, Refusal, Rewrite, Rule
+from core_dimorder.graph import arguments, dtype, is_static, is_unit, operand, shape
+from core_dimorder.movement.flips import flipped_axes
+
+aten = torch.ops.aten
 
 
 def flip(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -17,10 +17,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from arm_flip.nodes import (
+from core_dimorder.graph import (
     arguments,
-    aten,
-    flipped_axes,
     is_static,
     is_tensor,
     is_unit,
@@ -29,7 +27,12 @@ from arm_flip.nodes import (
     rank,
     shape,
 )
-from arm_flip.rules.movement import DEQUANTIZE, QUANTIZE
+from core_dimorder.movement.flips import flipped_axes
+
+aten = torch.ops.aten
+# ExecuTorch, which the core imports first, defines these.
+QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
+DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 
 Axis = tuple[Node, int]
 # As a table's entries yield them: a tensor may be None, and an axis may count from the end.
