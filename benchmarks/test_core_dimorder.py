@@ -14,10 +14,11 @@ from executorch.runtime import Runtime
 from torch import nn
 
 from core_dimorder import to_edge_transform_and_lower
-from core_dimorder.layout.boundary import Boundary
-from core_dimorder.layout.contiguous import make_contiguous
-from core_dimorder.layout.placement import place_in_program
 from core_dimorder.graph.drafts import ProgramDraft
+from core_dimorder.layout.boundary import as_recorded
+from core_dimorder.layout.contiguous import make_contiguous
+from core_dimorder.layout.eager import eager_outputs
+from core_dimorder.layout.placement import place_in_graph, place_in_program
 
 
 def cpu_seconds(function, *args, **kwargs):
@@ -81,7 +82,7 @@ def test_the_pass_over_stocks_lowering_time(graph, target, benchmark, figure):
     """Each step of the pass is timed by itself: the difference of two lowerings is mostly noise."""
     model, x = GRAPHS[graph]()
     program = export(model.to(memory_format=torch.channels_last), last(x))
-    boundary = Boundary.of(program, free_outputs=False)
+    boundary = as_recorded(program)
     partitioner = [XnnpackPartitioner()] if target == "xnnpack" else []
     Pte(to_edge_transform_and_lower(export(Block(), last(torch.randn(1, 4, 8, 8)))))
 
@@ -89,10 +90,12 @@ def test_the_pass_over_stocks_lowering_time(graph, target, benchmark, figure):
     to_edge, edge = cpu_seconds(exir.to_edge_transform_and_lower, contiguous, None, partitioner)
 
     def the_pass():
+        eager_outputs(program)
         copy = make_contiguous(program)
         if partitioner:
             ProgramDraft(copy).finish()  # The copy that XNNPACK's partitioner is given.
-        place_in_program(edge.exported_program(), boundary)
+        placed, _ = place_in_program(edge.exported_program(), boundary)
+        place_in_graph(placed.graph_module, boundary, 0)  # As `to_executorch` does.
 
     times = []
     benchmark.pedantic(lambda: times.append(cpu_seconds(the_pass)[0]), rounds=3)

@@ -1,7 +1,9 @@
 """Lower a model, read what its `.pte` declares, and run it on the ExecuTorch runtime."""
 
 import copy
+import faulthandler
 import multiprocessing
+import traceback
 import warnings
 
 import torch
@@ -118,22 +120,39 @@ def lower_on_stock(model, *inputs, target="portable"):
     return Pte(exir.to_edge_transform_and_lower(program, partitioner=PARTITIONERS[target]()))
 
 
-def succeeds(check):
-    """Whether `check` returns, in a process of its own, since a kernel can abort."""
+def fails(check, toolchain=("executorch", "core_dimorder")):
+    """Whether the `toolchain` raises, aborts or gives wrong numbers when `check` runs.
+
+    Any other exception is the test's own, and is raised here. `check` runs in a process of its
+    own, since a kernel can abort.
+    """
+    context = multiprocessing.get_context("fork")
+    broken = context.SimpleQueue()
 
     def in_the_fork():
+        faulthandler.disable()
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-        check()
+        try:
+            check()
+        except Exception as error:
+            frames = traceback.walk_tb(error.__traceback__)
+            modules = tuple(frame.f_globals.get("__name__", "") for frame, _ in frames)
+            differs = isinstance(error, AssertionError) and modules[-1].startswith("torch.testing")
+            if not (differs or any(module.startswith(toolchain) for module in modules)):
+                broken.put(traceback.format_exc()[-8000:])
+            raise
 
-    process = multiprocessing.get_context("fork").Process(target=in_the_fork)
+    process = context.Process(target=in_the_fork)
     process.start()
     process.join()
-    return process.exitcode == 0
+    if not broken.empty():
+        raise RuntimeError(f"The test itself is broken:\n{broken.get()}")
+    return process.exitcode != 0
 
 
 def note_if_stock_works(model, *inputs, target="portable"):
     """The control for a test of a fix: stock fails, or a warning says that it has caught up."""
-    if succeeds(
+    if not fails(
         lambda: lower_on_stock(model, *inputs, target=target).assert_matches(model, inputs)
     ):
         warnings.warn(f"Stock has caught up: it now gets this right on {target}.", stacklevel=2)

@@ -7,10 +7,13 @@ import itertools
 
 import pytest
 import torch
-from dimorder_harness import Calls, image, last, lower, lower_on_stock, succeeds
+from dimorder_harness import Calls, fails, image, last, lower, lower_on_stock
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 pytestmark = pytest.mark.sweep
+
+# Each sample has run in eager, so a failure to export it is not the test's.
+TOOLS = ("executorch", "core_dimorder", "torch.export")
 
 
 def pytest_generate_tests(metafunc):
@@ -27,8 +30,10 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="module", autouse=True)
 def warm():
-    """Pay for lazy imports once, and not in every fork."""
-    lower(torch.nn.ReLU(), image())
+    """Pay for lazy imports once, and not in every fork. If this fails, so would all."""
+    model, x = torch.nn.ReLU(), image()
+    lower(model, x).assert_matches(model, (x,))
+    lower_on_stock(model, x.contiguous()).assert_matches(model, (x,))
 
 
 def as_image(tensor):
@@ -73,9 +78,9 @@ def test_an_operator_that_runs_contiguous_runs_in_channels_last(op):
     model, plain = image_sample(op)
     inputs = in_channels_last(plain)
     tolerance = {"atol": 1e-3, "rtol": 1e-3}
-    if succeeds(lambda: lower(model, *inputs).assert_matches(model, inputs, **tolerance)):
+    if not fails(lambda: lower(model, *inputs).assert_matches(model, inputs, **tolerance), TOOLS):
         return
-    assert not succeeds(
-        lambda: lower_on_stock(model, *plain).assert_matches(model, plain, **tolerance)
+    assert fails(
+        lambda: lower_on_stock(model, *plain).assert_matches(model, plain, **tolerance), TOOLS
     ), "right on stock when contiguous, and not in channels_last"
     pytest.skip("stock cannot run it contiguous")

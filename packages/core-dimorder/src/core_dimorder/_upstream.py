@@ -28,10 +28,13 @@ _aten = torch.ops.aten
 ASSERT_METADATA = _aten._assert_tensor_metadata.default
 # Reshapes that share their operand's memory.
 HIDDEN_VIEWS = (_aten._unsafe_view.default, _aten._reshape_alias.default)
+TO_COPY = edge.aten._to_copy.default
 SOFTMAX = edge.aten._softmax.default
 LAYOUT_COPY = edge.dim_order_ops._to_dim_order_copy.default
 LAYOUT_CLONE = edge.dim_order_ops._clone_dim_order.default
 LAYOUT_EMPTY = edge.dim_order_ops._empty_dim_order.default
+# The key of a node's metadata under which a partitioner names its partition.
+TAG = "delegation_tag"
 # The module path that export gives to a node that it adds itself.
 NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 
@@ -89,13 +92,25 @@ def set_programs(manager: EdgeProgramManager, programs: dict[str, ExportedProgra
     manager._edge_programs = programs
 
 
-def method_names(manager: EdgeProgramManager) -> list[str]:
-    """In the order in which `to_executorch` lowers them; the public `methods` is a set."""
-    return list(manager._edge_programs)
+def init_like(
+    manager: EdgeProgramManager,
+    like: EdgeProgramManager,
+    programs: dict[str, ExportedProgram],
+    config: EdgeCompileConfig,
+) -> None:
+    """Make `manager` hold `programs`, with the constant methods and the ETRecord of `like`."""
+    EdgeProgramManager.__init__(manager, programs, like._config_methods, unverified(config))
+    manager.compile_config, manager._etrecord = config, like._etrecord
 
 
-def skips_dim_order(config: EdgeCompileConfig | None) -> bool:
-    return config is not None and bool(config._skip_dim_order)
+def xnnpack_layout_operators() -> tuple[set[object], set[object]]:
+    """The operators for which XNNPACK transposes to NHWC, and those for which it goes back."""
+    from executorch.backends.xnnpack._passes import ChannelsLastTaggedReshapePass as Tagger
+
+    return (
+        {*Tagger.memory_sensitive_ops_nhwc, edge.aten.max_pool2d_with_indices.default},
+        {*Tagger.memory_sensitive_ops_nchw, edge.aten.view_copy.default},
+    )
 
 
 def rejects_copies(program: ExportedProgram) -> bool:

@@ -37,10 +37,19 @@ class Finding:
     file: str = ""
     line: int | None = None
     nbytes: int | None = None
+    #: The cycles that a rewrite saves, as the backend's compiler estimates them.
+    cycles: int | None = None
 
     @classmethod
     def at(
-        cls, node: Node, *, rule: str, kind: Kind, reason: str, nbytes: int | None = None
+        cls,
+        node: Node,
+        *,
+        rule: str,
+        kind: Kind,
+        reason: str,
+        nbytes: int | None = None,
+        cycles: int | None = None,
     ) -> Self:
         """Describe `node`, taking its operator, module path and source line from the graph."""
         file, line = _source_line(node)
@@ -53,13 +62,15 @@ class Finding:
             file=file,
             line=line,
             nbytes=nbytes,
+            cycles=cycles,
         )
 
     def __str__(self) -> str:
         source = f"{PurePath(self.file).name}:{self.line}" if self.file else ""
         where = "  ".join(part for part in (source, self.module, self.operator) if part)
         size = "" if self.nbytes is None else f" ({self.nbytes:,} bytes)"
-        return f"{where}\n  {self.reason}{size}"
+        saving = "" if self.cycles is None else f" (saves about {self.cycles:,} cycles)"
+        return f"{where}\n  {self.reason}{size}{saving}"
 
 
 def _operator(node: Node) -> str:

@@ -1,7 +1,9 @@
 """The drop-in for ExecuTorch's `to_edge_transform_and_lower`."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from executorch import exir
@@ -11,9 +13,11 @@ from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPa
 from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 
-from core_dimorder._upstream import skips_dim_order
-from core_dimorder.layout.boundary import Boundary, notices
-from core_dimorder.layout.contiguous import has_a_layout, make_contiguous
+from core_dimorder.backends.handover import Handover
+from core_dimorder.layout.boundary import Boundary, as_recorded
+from core_dimorder.layout.contiguous import make_contiguous
+from core_dimorder.layout.eager import eager_outputs
+from core_dimorder.layout.notices import changes_from_eager, changes_from_stock
 from core_dimorder.manager import LayoutProgramManager, Method
 from core_dimorder.versions import require_hooks
 
@@ -31,15 +35,18 @@ def to_edge_transform_and_lower(
     """Lower as `executorch.exir.to_edge_transform_and_lower` does, in any memory layout.
 
     The arguments are stock's, and none of them is changed. The `.pte` declares the layouts that
-    the exported inputs and outputs have. With `free_outputs`, each output instead takes whichever
+    the inputs and outputs have in eager. With `free_outputs`, each output instead takes whichever
     layout saves a copy.
 
     Returns:
         An `EdgeProgramManager` whose `findings` list each layout copy, and each input or output
-        whose layout differs from the exported one.
+        whose layout differs from eager's.
 
     Raises:
         ValueError: an operator addresses memory in a way that a `.pte` cannot reproduce.
+
+    Warns:
+        UserWarning: a model with contiguous inputs and weights gets another layout than on stock.
     """
     require_hooks(Partitioner, "transform_for_pre_decomposition", "ops_to_not_decompose")
     require_hooks(exir.ExecutorchBackendConfig(), "passes", "to_out_var_pass")
@@ -53,37 +60,62 @@ def to_edge_transform_and_lower(
     if isinstance(partitioner, Partitioner):
         raise TypeError("partitioner takes a list of partitioners: put this one in a list.")
 
-    methods = {}
-    passes: dict[str, list[Any]] = {}
-    partitioners: dict[str, list[Partitioner]] = {}
+    # 1. Record each method's layouts.
+    outputs, steps = {}, {}
     for name, program in exported.items():
-        boundary = Boundary.of(program, free_outputs=free_outputs)
-        has_layouts = boundary.has_channels_last or has_a_layout(program)
-        method = methods[name] = Method(boundary, has_layouts)
-        passes[name] = _passes_for(name, transform_passes)
-        partitioners[name] = list(
-            partitioner.get(name, []) if isinstance(partitioner, dict) else partitioner or []
-        )
-        if partitioners[name] and not skips_dim_order(compile_config):
-            first, *others = partitioners[name]
-            partitioners[name][0] = method.stand_in_for(first, is_last=not others)
-        if partitioners[name] and (passes[name] or has_layouts):
-            passes[name].append(_PrepareForPartitioning(method, partitioners[name][0]))
+        outputs[name] = eager_outputs(program)
+        boundary = Boundary.of(program, outputs[name])
+        if free_outputs:
+            boundary = replace(boundary, outputs=(None,) * len(boundary.outputs))
+        given = partitioner.get(name, []) if isinstance(partitioner, dict) else partitioner or []
+        steps[name] = _EdgeSteps(boundary, Handover(given))
 
+    # 2. Stock lowers the contiguous model. On the way, each method is handed to its backends.
     lowered = exir.to_edge_transform_and_lower(
         {name: make_contiguous(program) for name, program in exported.items()},
-        transform_passes=passes if any(passes.values()) else None,
-        partitioner=partitioners,
+        transform_passes={
+            name: [_Pass(step.record), *_passes_for(name, transform_passes), _Pass(step.hand_over)]
+            for name, step in steps.items()
+        },
+        partitioner={name: step.handover.partitioners for name, step in steps.items()},
         constant_methods=constant_methods,
         compile_config=copy.copy(compile_config),
         generate_etrecord=generate_etrecord,
     )
-    for name, method in methods.items():
-        method.boundary = method.boundary.after_user_passes(lowered.exported_program(name))
+
+    # 3. Give the layouts back, with a copy on the CPU wherever a kernel needs one.
+    methods = {name: Method(step.boundary, step.handover.findings) for name, step in steps.items()}
     manager = LayoutProgramManager(lowered, methods)
-    for name, method in methods.items():
-        method.notices = notices(name, exported[name], manager.exported_program(name))
+
+    # 4. Say what is not as eager has it, or not as stock would declare it.
+    for name, program in exported.items():
+        result = manager.exported_program(name)
+        changes = changes_from_stock(name, program, steps[name].in_edge, result)
+        for change in changes:
+            warnings.warn(str(change), stacklevel=2)
+        manager._report(name, changes_from_eager(name, program, outputs[name], result) + changes)
     return manager
+
+
+class _EdgeSteps:
+    """Our two steps on one Edge method: before the user's passes, and after them.
+
+    Stock makes the Edge program and partitions it in one call, and a partitioner may not change
+    the graph. Passes are the only hook in between, and they return nothing but the program. So
+    what these two learn is kept in attributes.
+    """
+
+    def __init__(self, boundary: Boundary, handover: Handover) -> None:
+        self.boundary = self.in_edge = boundary
+        self.handover = handover
+
+    def record(self, program: ExportedProgram) -> ExportedProgram:
+        self.in_edge = as_recorded(program)
+        return program
+
+    def hand_over(self, program: ExportedProgram) -> ExportedProgram:
+        self.boundary = self.boundary.after_passes(self.in_edge, as_recorded(program))
+        return self.handover.prepare(program, self.boundary)
 
 
 def _passes_for(method: str, passes: Any) -> list[Any]:
@@ -92,25 +124,15 @@ def _passes_for(method: str, passes: Any) -> list[Any]:
         return []
     if isinstance(passes, Mapping):
         return list(passes.get(method, []))
-    if isinstance(passes, Sequence):
-        return list(passes)
-    return [_RunManager(passes) if isinstance(passes, ExportedProgramPassManager) else passes]
+    if isinstance(passes, ExportedProgramPassManager):
+        return [_Pass(lambda program: passes(program).exported_program)]
+    return list(passes) if isinstance(passes, Sequence) else [passes]
 
 
-class _RunManager(ExportedProgramPassBase):  # type: ignore[misc]
-    def __init__(self, manager: ExportedProgramPassManager) -> None:
-        self._manager = manager
-
-    def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
-        return self._manager(exported_program)
-
-
-class _PrepareForPartitioning(ExportedProgramPassBase):  # type: ignore[misc]
-    def __init__(self, method: Method, partitioner: Partitioner) -> None:
-        self._method = method
-        self._partitioner = partitioner
+class _Pass(ExportedProgramPassBase):  # type: ignore[misc]
+    def __init__(self, function: Callable[[ExportedProgram], ExportedProgram]) -> None:
+        self._function = function
 
     def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
-        self._method.boundary = self._method.boundary.after_user_passes(exported_program)
-        prepared = self._method.prepare(exported_program, self._partitioner)
-        return ExportedProgramPassResult(prepared, prepared is not exported_program)
+        result = self._function(exported_program)
+        return ExportedProgramPassResult(result, result is not exported_program)

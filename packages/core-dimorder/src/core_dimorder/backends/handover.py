@@ -1,6 +1,7 @@
-"""Let XNNPACK and the Arm backends make the copies at a method's boundary, which is free there.
+"""Hand a contiguous Edge method to its partitioners, with what their backends need.
 
-They convolve in NHWC, so a copy inside a partition cancels against their own transpose:
+XNNPACK and the Arm backends convolve in NHWC, so a layout copy at the method's boundary is free
+inside a partition, where it cancels against their own transpose:
 
     x -> copy on the CPU -> [transpose -> conv]      becomes      x -> [conv]
 
@@ -8,54 +9,67 @@ The partitioner is asked first, on the contiguous graph, and the copies then joi
 that it chose. So they can neither split a partition nor become one.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from core_dimorder._upstream import lift_constant_tensor_pass
-from core_dimorder.backends import xnnpack
-from core_dimorder.backends.delegates import TAG, XNNPACK
+from core_dimorder._upstream import TAG, lift_constant_tensor_pass, rejects_copies
+from core_dimorder.backends.table import Backend, backend, backend_id
 from core_dimorder.findings import Finding
-from core_dimorder.graph import graph_outputs, tensor_of
+from core_dimorder.graph import graph_outputs, operand, tensor_of
 from core_dimorder.graph.drafts import ProgramDraft
 from core_dimorder.layout.boundary import RULE, Boundary, user_inputs, user_outputs
 from core_dimorder.layout.kernels import QUANTIZATION
+from core_dimorder.layout.placement import without_layouts
 from core_dimorder.layout.plan import SHAPE_QUERIES, producer_of
 from core_dimorder.layout.rewrite import insert_copy
 from core_dimorder.layout.strides import Layout, nbytes, restrided
 
-# The backends that honour the dim order of a partition's inputs and outputs, and in which types.
-_ARM_TYPES = (torch.float32, torch.int8, torch.int16)
-_TRANSPOSES = {
-    XNNPACK: (torch.float32, torch.float16),
-    "TOSABackend": _ARM_TYPES,
-    "EthosUBackend": _ARM_TYPES,
-    "VgfBackend": _ARM_TYPES,
-}
+
+class Handover:
+    """Call `prepare`, and then lower what it returns with `partitioners`."""
+
+    def __init__(self, partitioners: Sequence[Partitioner]) -> None:
+        self.partitioners = list(partitioners)
+        self.findings: tuple[Finding, ...] = ()
+        if partitioners and backend(backend_id(partitioners[0])) != Backend():
+            self.partitioners[0] = _EarlyPartitioner(partitioners[0])
+
+    def prepare(self, program: ExportedProgram, boundary: Boundary) -> ExportedProgram:
+        if not self.partitioners:
+            return program
+        program = without_layouts(program)
+        first, *others = self.partitioners
+        for facts in (backend(backend_id(other)) for other in others):
+            if facts.is_at_risk(program):
+                draft = ProgramDraft(program)
+                self.findings += tuple(facts.mend(draft))
+                program = draft.finish()
+        if not isinstance(first, _EarlyPartitioner):
+            return program
+        facts = backend(first.backend_id)
+        absorbs = boundary.has_channels_last and not rejects_copies(program)
+        if absorbs or facts.is_at_risk(program):
+            draft = ProgramDraft(first.partition_now(program), in_place=True)
+            self.findings += tuple(facts.mend(draft))
+            program = draft.finish()
+        if absorbs:
+            absorption = _Absorption(first.backend_id, is_last=not others)
+            self.findings += tuple(absorption.run(program, boundary))
+        return program
 
 
-def can_absorb(partitioner: Partitioner) -> bool:
-    return _backend_of(partitioner) in _TRANSPOSES
+class _EarlyPartitioner(Partitioner):  # type: ignore[misc]
+    """Stands for a partitioner that may be asked early, while the graph can still change."""
 
-
-def _backend_of(partitioner: Partitioner) -> str:
-    return str(getattr(getattr(partitioner, "delegation_spec", None), "backend_id", ""))
-
-
-class AbsorbingPartitioner(Partitioner):  # type: ignore[misc]
-    """Stands for one method's partitioner. Call `absorb`, then lower what it returns."""
-
-    def __init__(self, partitioner: Partitioner, *, is_last: bool) -> None:
+    def __init__(self, partitioner: Partitioner) -> None:
         super().__init__()
-        self._is_last = is_last
         self._partitioner = partitioner
-        self._backend = _backend_of(partitioner)
-        self._tags: dict[str, Any] = {}
-        self._added: set[Node] = set()
-        self.findings: list[Finding] = []
+        self._tags: dict[str, Any] | None = None
+        self.backend_id = backend_id(partitioner)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> Any:
         return self._partitioner.transform_for_pre_decomposition(exported_program)
@@ -63,26 +77,36 @@ class AbsorbingPartitioner(Partitioner):  # type: ignore[misc]
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
         return self._partitioner.ops_to_not_decompose(ep)
 
-    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        return PartitionResult(exported_program, self._tags)
-
-    def absorb(self, program: ExportedProgram, boundary: Boundary) -> ExportedProgram:
-        """Partition the contiguous `program`, and add the copies that its partitions can take.
-
-        Only the values that cross into or out of those partitions become channels_last. Whatever
-        a later partitioner may take is still contiguous, and the plan reconciles the two.
-        """
+    def partition_now(self, program: ExportedProgram) -> Any:
         result = self._partitioner(lift_constant_tensor_pass(ProgramDraft(program).finish()))
         self._tags = result.partition_tags
-        program = result.tagged_exported_program
-        if self._backend == XNNPACK:
-            xnnpack.mend_partitions(program)
+        return result.tagged_exported_program
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        if self._tags is None:
+            return self._partitioner(exported_program)
+        return PartitionResult(exported_program, self._tags)
+
+
+class _Absorption:
+    """Adds to a partitioned program the boundary copies that its partitions can take.
+
+    Only the values that cross into or out of those partitions become channels_last. Whatever a
+    later partitioner may take is still contiguous, and the plan reconciles the two.
+    """
+
+    def __init__(self, name: str, *, is_last: bool) -> None:
+        self._name, self._facts, self._is_last = name, backend(name), is_last
+        self._added: set[Node] = set()
+        self._findings: list[Finding] = []
+
+    def run(self, program: ExportedProgram, boundary: Boundary) -> list[Finding]:
         for node, layout in zip(user_inputs(program), boundary.inputs, strict=False):
             if layout is Layout.CHANNELS_LAST:
                 self._absorb_input(node)
         self._absorb_outputs(program, boundary)
         program.graph_module.recompile()
-        return program
+        return self._findings
 
     def _absorb_input(self, node: Node) -> None:
         readers = [user for user in node.users if user.target not in SHAPE_QUERIES]
@@ -121,22 +145,24 @@ class AbsorbingPartitioner(Partitioner):  # type: ignore[misc]
 
     def _transposes(self, node: Node) -> bool:
         value = tensor_of(node)
-        return value is not None and value.dim() == 4 and value.dtype in _TRANSPOSES[self._backend]
+        return value is not None and value.dim() == 4 and value.dtype in self._facts.transposes
 
     def _gives(self, node: Node) -> bool:
         """Whether a partition computes `node`, and can hand it over in channels_last."""
         if node.op != "call_function" or TAG not in node.meta or node in self._added:
             return False
-        fails = self._backend == XNNPACK and xnnpack.dequantizes(node)
+        source = tensor_of(operand(node)) if node.all_input_nodes else None
+        from_integers = source is not None and not source.is_floating_point()
+        fails = from_integers and not self._facts.transposes_dequantized
         return self._transposes(node) and not fails
 
     def _copy(self, source: Node, layout: Layout, owner: Node, *, before: Node) -> Node:
         copy = insert_copy(source, layout, before=before)
         copy.meta[TAG] = owner.meta[TAG]
         self._added.add(copy)
-        reason = f"copied to {layout.value} inside {self._backend}, along with its own transposes"
+        reason = f"copied to {layout.value} inside {self._name}, along with its own transposes"
         size = nbytes(source.meta["val"])
-        self.findings.append(Finding.at(owner, rule=RULE, kind="copy", reason=reason, nbytes=size))
+        self._findings.append(Finding.at(owner, rule=RULE, kind="copy", reason=reason, nbytes=size))
         return copy
 
     def _quantizes_on_the_cpu(self, node: Node) -> bool:

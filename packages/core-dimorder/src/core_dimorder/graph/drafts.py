@@ -111,7 +111,7 @@ class ModuleDraft:
 
 class ProgramDraft:
     def __init__(self, program: ExportedProgram, *, in_place: bool = False) -> None:
-        self._program = program
+        self.program = program
         self.root = program.graph_module if in_place else _copy_graphs(program.graph_module)
         self.fake_mode = fake_mode_of(self.root)
         signature = copy.deepcopy(program.graph_signature)
@@ -186,11 +186,11 @@ class ProgramDraft:
             graph=graph,
             graph_signature=ExportGraphSignature(inputs, outputs),
             state_dict=self._state_dict,
-            range_constraints=dict(self._program.range_constraints),
-            module_call_graph=copy.deepcopy(self._program.module_call_graph),
-            example_inputs=self._program.example_inputs,
+            range_constraints=dict(self.program.range_constraints),
+            module_call_graph=copy.deepcopy(self.program.module_call_graph),
+            example_inputs=self.program.example_inputs,
             constants=self._constants,
-            verifiers=self._program.verifiers,
+            verifiers=self.program.verifiers,
         )
 
     def _table(self, spec: InputSpec) -> dict[str, Any]:

@@ -5,9 +5,8 @@ from collections import deque
 from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import Node
 
-from core_dimorder.backends import delegates
 from core_dimorder.findings import Finding
-from core_dimorder.layout import kernels
+from core_dimorder.layout import delegates, kernels
 from core_dimorder.layout.boundary import RULE
 from core_dimorder.layout.plan import Plan, producer_of
 from core_dimorder.layout.strides import Layout, nbytes

@@ -1,5 +1,6 @@
 """The layouts in which a method takes its inputs and gives its outputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,46 +9,63 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from core_dimorder.findings import Finding
 from core_dimorder.graph import graph_outputs, tensor_of
-from core_dimorder.graph.values import example
-from core_dimorder.layout.strides import Layout, declared_layout, fitting_layouts, is_dense
+from core_dimorder.layout.strides import Layout, declared_layout, fitting_layouts, is_plain
 
 RULE = "dim-order"
+
+Wishes = tuple[Layout | None, ...]
 
 
 @dataclass(frozen=True)
 class Boundary:
     """One layout for each of the user's inputs and outputs. None leaves the choice free."""
 
-    inputs: tuple[Layout | None, ...]
-    outputs: tuple[Layout | None, ...]
+    inputs: Wishes
+    outputs: Wishes
 
     @classmethod
-    def of(cls, program: ExportedProgram, *, free_outputs: bool) -> Self:
-        """The layouts that export recorded, and contiguous in place of any that has no name."""
-        return cls(
-            tuple(map(_nearest, user_inputs(program))),
-            tuple(None if free_outputs else _nearest(node) for node in user_outputs(program)),
-        )
+    def of(cls, program: ExportedProgram, outputs: Sequence[Tensor | None]) -> Self:
+        """The layouts of the inputs and of the `outputs`, and contiguous for one with no name."""
+        inputs = [tensor_of(node) for node in user_inputs(program)]
+        wishes = list(map(_nearest, outputs))
+        if is_contiguous_model(program):
+            # Export drops a `.contiguous()` that it thinks idle, so a run cannot overrule it here.
+            recorded = (_nearest(tensor_of(node)) for node in user_outputs(program))
+            wishes = [
+                old if new and old is Layout.CONTIGUOUS else new
+                for old, new in zip(recorded, wishes, strict=True)
+            ]
+        return cls(tuple(map(_nearest, inputs)), tuple(wishes))
 
     @property
     def has_channels_last(self) -> bool:
         return Layout.CHANNELS_LAST in self.inputs + self.outputs
 
-    def after_user_passes(self, program: ExportedProgram) -> Self:
-        """Add what those passes made channels_last: they were handed a contiguous program."""
-        made = self.of(program, free_outputs=False)
-        inputs = [*self.inputs, *made.inputs[len(self.inputs) :]]
-        outputs = [*self.outputs, *made.outputs[len(self.outputs) :]]
-        last = Layout.CHANNELS_LAST
+    def after_passes(self, before: "Boundary", after: "Boundary") -> Self:
+        """Add what the user's passes made channels_last: they were handed a contiguous program."""
+
+        def merged(ours: Wishes, old: Wishes, new: Wishes) -> Wishes:
+            ours, old = ours + new[len(ours) :], old + (None,) * len(new)
+            last = Layout.CHANNELS_LAST
+            triples = zip(ours, old, new, strict=False)
+            return tuple(last if b is last and a is not last else wish for wish, a, b in triples)
+
+        inputs = merged(self.inputs, before.inputs, after.inputs)
         return replace(
-            self,
-            inputs=tuple(b if b is last else a for a, b in zip(inputs, made.inputs, strict=False)),
-            outputs=tuple(
-                b if b is last else a for a, b in zip(outputs, made.outputs, strict=False)
-            ),
+            self, inputs=inputs, outputs=merged(self.outputs, before.outputs, after.outputs)
         )
+
+
+def as_recorded(program: ExportedProgram) -> Boundary:
+    return Boundary.of(program, [tensor_of(node) for node in user_outputs(program)])
+
+
+def is_contiguous_model(program: ExportedProgram) -> bool:
+    """Whether all the inputs and weights are contiguous."""
+    return all(
+        is_plain(node.meta.get("val")) for node in program.graph.find_nodes(op="placeholder")
+    )
 
 
 def user_inputs(program: ExportedProgram) -> list[Node]:
@@ -62,29 +80,8 @@ def user_outputs(program: ExportedProgram) -> list[Node]:
     return [node for node, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]
 
 
-def notices(method: str, exported: ExportedProgram, lowered: ExportedProgram) -> list[Finding]:
-    """Tell the caller of each input or output whose memory is not as it was at export."""
-    found = []
-    for side, nodes_of in (("input", user_inputs), ("output", user_outputs)):
-        pairs = zip(nodes_of(exported), nodes_of(lowered), strict=False)
-        for index, (before, after) in enumerate(pairs):
-            old, new = tensor_of(before), tensor_of(after)
-            if old is None or new is None:
-                continue
-            layout = final_layout(after)
-            if layout in fitting_layouts(old) and (side == "output" or is_dense(old)):
-                continue
-            verb = "pass" if side == "input" else "you will get"
-            reason = (
-                f"{side} {index} of {method} had strides {_strides(old)} at export: "
-                f"{verb} a dense {layout.describe(new.dim())} tensor"
-            )
-            found.append(Finding.at(before, rule=RULE, kind="notice", reason=reason))
-    return found
-
-
 # Marks a copy to channels_last_3d. ExecuTorch's runtime makes that copy, but its tracer cannot, so
-# the node passes for a contiguous one until `rewrite.declare_channels_last_3d` runs.
+# the node passes for a contiguous one until `declare_true_layouts` runs.
 TO_CHANNELS_LAST_3D = "core_dimorder.to_channels_last_3d"
 
 
@@ -94,14 +91,9 @@ def final_layout(node: Node) -> Layout:
     return declared_layout(node.meta["val"])
 
 
-def _nearest(node: Node) -> Layout | None:
+def _nearest(value: Tensor | None) -> Layout | None:
     """None if both layouts describe the same memory."""
-    value = tensor_of(node)
     layouts = [] if value is None else fitting_layouts(value)
     if len(layouts) == 2:
         return None
     return layouts[0] if layouts else Layout.CONTIGUOUS
-
-
-def _strides(value: Tensor) -> tuple[int, ...]:
-    return tuple(map(example, value.stride()))

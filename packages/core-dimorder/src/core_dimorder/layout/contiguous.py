@@ -24,11 +24,13 @@ from core_dimorder.graph.restriding import (
     stride_table,
 )
 from core_dimorder.layout import memory_reads
-from core_dimorder.layout.strides import Layout, has_strides_of, restrided
+from core_dimorder.layout.boundary import is_contiguous_model
+from core_dimorder.layout.strides import CHANNELS_LAST_FORMATS, Layout, is_plain, restrided
 
 aten = torch.ops.aten
 
-_CHANNELS_LAST_FORMATS = (torch.channels_last, torch.channels_last_3d)
+# Export traces the result of these column by column, and their kernels write it row by row.
+_TRACED_OTHERWISE = {aten.nonzero.default, aten.argwhere.default}
 _EMPTY_WITH_STRIDES = {
     aten.empty_strided.default: aten.empty.memory_format,
     aten.empty_permuted.default: aten.empty.memory_format,
@@ -51,9 +53,10 @@ def make_contiguous(program: ExportedProgram) -> ExportedProgram:
 
 def has_a_layout(program: ExportedProgram) -> bool:
     """Whether `make_contiguous` has anything to change."""
-    placeholders = program.graph.find_nodes(op="placeholder")
-    return not all(_is_plain(node.meta.get("val")) for node in placeholders) or any(
-        memory_reads.is_hazard(node) or any(map(_is_channels_last_format, _arguments(node)))
+    return not is_contiguous_model(program) or any(
+        node.target in _TRACED_OTHERWISE
+        or memory_reads.is_hazard(node)
+        or any(map(_is_channels_last_format, _arguments(node)))
         for node in all_nodes(program.graph_module)
     )
 
@@ -92,13 +95,18 @@ def _sweep(draft: ProgramDraft, module: GraphModule) -> None:
             refresh(node, draft.fake_mode)
         if stride_table(node) != before:
             changed.add(node)
+        if node.target in _TRACED_OTHERWISE:
+            readers, packed = list(node.users), pack(node, before=node.next)
+            for reader in readers:
+                reader.replace_input_with(node, packed)
+            changed.add(packed)
 
 
 def _restride_placeholder(draft: ProgramDraft, node: Node) -> None:
     if (state := draft.state(node)) is not None:
-        if not (_is_plain(state) and _is_plain(node.meta["val"])):
+        if not (is_plain(state) and is_plain(node.meta["val"])):
             draft.set_state(node, state.detach().clone(memory_format=torch.contiguous_format))
-    elif (value := tensor_of(node)) is not None and not _is_plain(value):
+    elif (value := tensor_of(node)) is not None and not is_plain(value):
         node.meta["val"] = _plain(value).requires_grad_(value.requires_grad)
     node.meta.pop("tensor_meta", None)
 
@@ -118,14 +126,8 @@ def _drop_layout_arguments(node: Node) -> bool:
 
 def _pack_operands(node: Node) -> None:
     for operand in node.all_input_nodes:
-        if not _is_plain(operand.meta.get("val")):
+        if not is_plain(operand.meta.get("val")):
             node.replace_input_with(operand, pack(operand, before=node))
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, Tensor) and value.layout == torch.strided:
-        return has_strides_of(value, Layout.CONTIGUOUS)
-    return True
 
 
 def _plain(value: Tensor) -> Tensor:
@@ -137,4 +139,4 @@ def _arguments(node: Node) -> list[object]:
 
 
 def _is_channels_last_format(argument: object) -> bool:
-    return isinstance(argument, torch.memory_format) and argument in _CHANNELS_LAST_FORMATS
+    return isinstance(argument, torch.memory_format) and argument in CHANNELS_LAST_FORMATS

@@ -10,10 +10,6 @@ from core_dimorder.graph import tensor_of
 from core_dimorder.layout.boundary import RULE, user_inputs, user_outputs
 from core_dimorder.layout.strides import Layout, declared_layout
 
-XNNPACK = "XnnpackBackend"
-# The key of a node's metadata under which a partitioner names its partition.
-TAG = "delegation_tag"
-
 
 def lowered_module(call: Node) -> Any:
     return getattr(call.graph.owning_module, str(call.all_input_nodes[0].target))

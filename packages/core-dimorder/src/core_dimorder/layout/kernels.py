@@ -11,11 +11,13 @@ from packaging.version import Version
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder._upstream import LAYOUT_CLONE, LAYOUT_COPY, edge, pytree
-from core_dimorder.backends import delegates
+from core_dimorder._upstream import edge, pytree
+from core_dimorder.backends.table import backend
 from core_dimorder.graph import tensor_of
 from core_dimorder.graph.values import evaluate
+from core_dimorder.layout import delegates
 from core_dimorder.layout.boundary import user_inputs
+from core_dimorder.layout.rewrite import CONVERTING
 from core_dimorder.layout.strides import Layout, declared_layout, has_strides_of, restrided
 from core_dimorder.versions import installed
 
@@ -73,9 +75,6 @@ SPATIAL = _aten(
 REDUCTIONS = _aten(
     "var.correction mean.default" if installed() >= Version("1.6") else "var.correction"
 )
-
-# These read any dim order and write the one that they are told to, so a cast converts for free.
-CONVERTING = frozenset({LAYOUT_COPY, LAYOUT_CLONE})
 
 
 def reads_by_strides(node: Node) -> bool:
@@ -143,16 +142,13 @@ def _is_flat_kernel(node: Node) -> bool:
 
 
 def _is_flat_delegate(node: Node) -> bool:
-    """Whether `node` calls an XNNPACK delegate that is elementwise, but for scalar operands.
-
-    XNNPACK takes its sizes in dim order on every run, so such a delegate suits any layout.
-    """
+    """Whether `node` calls a delegate that runs in any layout: elementwise, but for scalars."""
     if node.target is not executorch_call_delegate:
         return False
     lowered = delegates.lowered_module(node)
     program = lowered.original_module
     inputs = user_inputs(program)
-    return lowered.backend_id == delegates.XNNPACK and all(
+    return backend(lowered.backend_id).is_flat and all(
         inner in inputs or inner.meta["val"].numel() == 1
         if inner.op == "placeholder"
         else inner.op == "output" or inner.target in ELEMENTWISE

@@ -7,14 +7,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 
-from core_dimorder.backends import delegates
 from core_dimorder.findings import Finding
 from core_dimorder.graph import graph_modules, graph_outputs, tensor_of
 from core_dimorder.graph.drafts import ProgramDraft
-from core_dimorder.layout import kernels, rewrite
+from core_dimorder.layout import delegates, rewrite
 from core_dimorder.layout.blame import explain
 from core_dimorder.layout.boundary import Boundary
 from core_dimorder.layout.plan import Plan, results_of
+from core_dimorder.layout.rewrite import CONVERTING
 from core_dimorder.layout.strides import Layout, declared_layout, restrided
 
 
@@ -131,7 +131,7 @@ def _restride(plan: Plan, sources: list[Node]) -> None:
         node.meta["val"] = value
         for result in results_of(node):
             result.meta["val"] = value if result is node else value[result.args[1]]
-        if node.target in kernels.CONVERTING:
+        if node.target in CONVERTING:
             rewrite.set_dim_order(node, Layout.CHANNELS_LAST)
 
 

@@ -9,10 +9,10 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import GraphModule, Node
 
 from core_dimorder._upstream import edge, fake_mode_of, writes_in_place
-from core_dimorder.backends import delegates
 from core_dimorder.graph import graph_outputs, tensor_of
-from core_dimorder.layout import kernels
+from core_dimorder.layout import delegates, kernels
 from core_dimorder.layout.cut import Flow, channels_last_side
+from core_dimorder.layout.rewrite import CONVERTING
 from core_dimorder.layout.strides import Layout, declared_layout, nbytes
 
 # A node stands for the layout that the solver will give it. None accepts either layout.
@@ -134,7 +134,7 @@ class Plan:
         return self._inputs.get(node) or declared_layout(node.meta["val"])
 
     def _reader(self, user: Node, node: Node) -> End:
-        if user.target in kernels.CONVERTING and node.meta["val"].dim() == 4:
+        if user.target in CONVERTING and node.meta["val"].dim() == 4:
             return None
         if node in kernels.shared_operands(user) and self.is_flexible(user):
             return user

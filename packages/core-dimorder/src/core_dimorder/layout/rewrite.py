@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from executorch.exir.tensor import stride_from_dim_order
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from core_dimorder._upstream import (
+    LAYOUT_CLONE,
     LAYOUT_COPY,
     LAYOUT_EMPTY,
     fake_mode_of,
@@ -17,12 +17,13 @@ from core_dimorder._upstream import (
 )
 from core_dimorder.graph import all_nodes, graph_modules, provenance, tensor_of
 from core_dimorder.graph.values import evaluate
-from core_dimorder.layout import kernels
 from core_dimorder.layout.boundary import TO_CHANNELS_LAST_3D
-from core_dimorder.layout.strides import Layout, declared_layout, restrided
+from core_dimorder.layout.strides import CHANNELS_LAST_FORMATS, Layout, declared_layout, restrided
 
 _INSERTED = "core_dimorder.inserted"
-_TAKES_DIM_ORDER = kernels.CONVERTING | {LAYOUT_EMPTY}
+# These read any dim order and write the one that they are told to, so a cast converts for free.
+CONVERTING = frozenset({LAYOUT_COPY, LAYOUT_CLONE})
+_TAKES_DIM_ORDER = CONVERTING | {LAYOUT_EMPTY}
 
 
 def has_channels_last(root: GraphModule) -> bool:
@@ -45,6 +46,8 @@ def strip(root: GraphModule) -> None:
             node.meta.pop(TO_CHANNELS_LAST_3D, None)
             if node.target in _TAKES_DIM_ORDER and "dim_order" in node.kwargs:
                 node.kwargs = {k: v for k, v in node.kwargs.items() if k != "dim_order"}
+            if node.kwargs.get("memory_format") in CHANNELS_LAST_FORMATS:  # `_skip_dim_order`
+                node.update_kwarg("memory_format", torch.contiguous_format)
             _make_value_contiguous(node, fake_mode)
             if node.target in _TAKES_DIM_ORDER:
                 set_dim_order(node, Layout.CONTIGUOUS)
@@ -70,16 +73,6 @@ def insert_copy(source: Node, layout: Layout, *, before: Node) -> Node:
     return copy
 
 
-def declare_channels_last_3d(module: GraphModule) -> None:
-    """Give the marked copies their real dim order. Nothing may trace the graph after this."""
-    for node in module.graph.nodes:
-        if node.meta.get(TO_CHANNELS_LAST_3D) and node.target is LAYOUT_COPY:
-            order, spec = Layout.CHANNELS_LAST.dim_order(5), node.meta["spec"]
-            node.update_kwarg("dim_order", order)
-            spec.dim_order = tuple(order)
-            spec.stride = tuple(stride_from_dim_order(spec.shape, order))
-
-
 def _holds_channels_last(node: Node) -> bool:
     values = pytree.tree_leaves(node.meta.get("val"))
     return node.op != "output" and any(
@@ -91,7 +84,7 @@ def _holds_channels_last(node: Node) -> bool:
 
 
 def _is_needless_copy(node: Node) -> bool:
-    if node.target not in kernels.CONVERTING or any(map(writes_in_place, node.users)):
+    if node.target not in CONVERTING or any(map(writes_in_place, node.users)):
         return False
     source, result = tensor_of(node.args[0]), tensor_of(node)
     if source is None or result is None or source.dtype != result.dtype:

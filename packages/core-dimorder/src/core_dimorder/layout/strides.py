@@ -2,7 +2,7 @@
 
 import math
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import torch
 from executorch.exir.tensor import TensorSpec
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from core_dimorder._upstream import faking
 from core_dimorder.graph.values import example
+
+CHANNELS_LAST_FORMATS = (torch.channels_last, torch.channels_last_3d)
 
 
 class Layout(Enum):
@@ -69,6 +71,12 @@ def has_strides_of(value: Tensor, layout: Layout) -> bool:
             return False
         expected *= max(example(value.shape[axis]), 1)
     return True
+
+
+def is_plain(value: object) -> bool:
+    """False for a tensor whose strides are not exactly contiguous."""
+    is_strided = isinstance(value, Tensor) and value.layout == torch.strided
+    return not is_strided or has_strides_of(cast("Tensor", value), Layout.CONTIGUOUS)
 
 
 def declared_layout(value: Tensor) -> Layout:

@@ -1,0 +1,40 @@
+"""The drop-in against stock, on random contiguous programs."""
+
+import pytest
+import torch
+from dimorder_harness import PARTITIONERS, fails, lower, lower_on_stock
+from random_programs import random_program
+
+PERMUTES = [
+    lambda x, y: x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2),
+    lambda x, y: x.flatten(2).mT.contiguous().mT.reshape(x.shape),
+    lambda x, y: x.flip(1),
+]
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*where stock declares")
+@pytest.mark.parametrize("target", PARTITIONERS)
+@pytest.mark.parametrize(
+    "seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(5, 60))]
+)
+def test_it_matches_eager_wherever_stock_does_and_delegates_as_much(seed, target):
+    model, inputs = random_program(seed, PERMUTES)
+    if fails(lambda: lower(model, *inputs, target=target).assert_matches(model, inputs)):
+        assert fails(
+            lambda: lower_on_stock(model, *inputs, target=target).assert_matches(model, inputs)
+        ), "right on stock, and not with the drop-in"
+        pytest.skip("stock cannot run it either")
+    ours, stock = (
+        lower(model, *inputs, target=target),
+        lower_on_stock(model, *inputs, target=target),
+    )
+    with torch.no_grad():
+        expected = model(*inputs)
+    orders = ours.dim_orders("outputs")
+    for value, order, stocks in zip(expected, orders, stock.dim_orders("outputs"), strict=True):
+        assert order == stocks or value.permute(order).is_contiguous()
+    if ours.edge.findings:
+        assert ours.delegates <= stock.delegates
+        assert len(ours.kernels) - ours.copies <= len(stock.kernels) - stock.copies
+    else:
+        assert ours.program.buffer == stock.program.buffer
