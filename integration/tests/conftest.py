@@ -1,8 +1,5 @@
 """`--target NAME` keeps only that target's tests, and `--target none` those of no target."""
 
-import functools
-import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -48,14 +45,9 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in dropped]
 
 
-@functools.cache
 def _obstacle(target):
     """Why this machine cannot lower for `target`. VGF's compiler may need a newer C library."""
-    if not target.startswith("vgf"):
-        return ""
-    converter = Path(sysconfig.get_path("scripts"), "model-converter")
-    errors = subprocess.run([converter, "--version"], capture_output=True, text=True).stderr
-    return "model-converter needs a newer C library" if "GLIBC" in errors else ""
+    return targets.BY_NAME[target].why_not if target.startswith("vgf") else ""
 
 
 def pytest_runtest_setup(item):

@@ -16,7 +16,7 @@ from bench_command import HERE, SCRIPT, lowerbench, member, run
 from executorch.runtime import Runtime
 from PIL import Image
 
-from lowerbench.models import photos, sources, subject
+from lowerbench.models import loading, photos, sources, subject
 from lowerbench.models.model import Call, Model, Normalization
 from lowerbench.settings import Settings
 
@@ -158,7 +158,7 @@ def test_an_unknown_model_is_found_before_any_work(tmp_path, model, words):
 
 def samples_of(example, **settings):
     model = Model(torch.nn.Identity(), Call((example,), {}))
-    return [call.args[0] for call in subject.run_eagerly(model, Settings(**settings))[0]]
+    return [call.args[0] for call in subject.run_eagerly(model, Settings(**settings))[0].distinct]
 
 
 def test_the_users_images_are_the_samples(tmp_path):
@@ -222,10 +222,10 @@ def test_without_a_download_the_weights_are_seeded_and_outputs_follow_inputs(no_
     settings = Settings(input_shapes=((1, 3, 64, 64),))
 
     def outputs():
-        model = subject.load(sources.parse(name), settings)
+        model = loading.load(sources.parse(name), settings)
         assert "could not be downloaded" in model.notes[0]
         assert "404" in model.notes[0]
-        return [flat[0] for flat in subject.run_eagerly(model, settings)[1]]
+        return [seen.outputs[0] for seen in subject.run_eagerly(model, settings)[1]]
 
     first, second, _ = outputs()
     assert (first - second).std() > 0.1 * first.std()

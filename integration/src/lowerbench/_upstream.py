@@ -14,8 +14,11 @@ from torch.fx import Node
 from core_dimorder import require_hooks
 
 __all__ = [
+    "ARM_DEBUG_KEY",
     "ARM_DUMP_KEY",
+    "ARM_FLAGS_KEY",
     "coreml_rejection",
+    "is_mutating",
     "pytree",
     "schema_name",
     "serialize",
@@ -26,6 +29,8 @@ __all__ = [
 
 # The compile spec that tells Arm's backends where to keep their intermediate files.
 ARM_DUMP_KEY = "debug_artifact_path"
+# Those that hold Vela's flags, and that ask for a record of each TOSA operator's origin.
+ARM_FLAGS_KEY, ARM_DEBUG_KEY = "compile_flags", "dump_debug_info"
 
 set_runtime_threads = portable_lib._unsafe_reset_threadpool  # type: ignore[attr-defined]
 
@@ -43,6 +48,10 @@ def schema_name(node: Node) -> str:
     if (signature := getattr(node.target, "_schema", None)) is not None:
         return str(signature.name)
     return str(getattr(node.target, "__name__", node.target))
+
+
+def is_mutating(node: Node) -> bool:
+    return bool(getattr(getattr(node.target, "_schema", None), "is_mutable", False))
 
 
 def with_rejections(partitioner: type[Any]) -> type[Any]:

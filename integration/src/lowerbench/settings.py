@@ -1,7 +1,19 @@
-"""The options of `lowerbench run` that change what is lowered, or how it is judged."""
+"""What a run is told: what to lower, how to judge it, and what to hold it to."""
 
+import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from lowerbench.errors import BadInputError
+
+MOST_SAMPLES, MOST_THREADS, MOST_JOBS = 1000, 1024, 256
+# ExecuTorch's own limit on the rank, and 1 GiB of floats.
+MOST_AXES, MOST_ELEMENTS = 16, 2**28
+
+COREML_PRECISIONS = ("fp16", "fp32")
+IOS_VERSIONS = (15, 16, 17, 18)
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmg])(i?))?(b?)", re.I)
 
 
 @dataclass(frozen=True)
@@ -14,9 +26,24 @@ class Tolerance:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Thresholds:
+    """What a fixed variant must meet besides being ok. Sizes are in bytes."""
+
+    min_coverage: float | None = None
+    max_delegates: int | None = None
+    min_eager_sqnr: float | None = None
+    max_sram: int | None = None
+    max_flash: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
+    """`images` are the files that were found in `image_folder`."""
+
     channels_last: bool = False
+    int8_io: bool = False
     input_shapes: tuple[tuple[int, ...], ...] = ()
+    image_folder: Path | None = None
     images: tuple[Path, ...] = ()
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
@@ -24,6 +51,7 @@ class Settings:
     pretrained: bool = True
     samples: int = 3
     tolerance: Tolerance = field(default_factory=Tolerance)
+    thresholds: Thresholds = field(default_factory=Thresholds)
 
     system_config: str | None = None
     memory_mode: str | None = None
@@ -31,7 +59,33 @@ class Settings:
     coreml_precision: str = "fp16"
     ios: int = 17
 
+    stock: bool = True
     jobs: int = 1
     timeout: float = 900.0
     threads: int = 1
     latency: bool = True
+
+    def __post_init__(self) -> None:
+        for flag, count, most in (
+            ("--samples", self.samples, MOST_SAMPLES),
+            ("--threads", self.threads, MOST_THREADS),
+            ("--jobs", self.jobs, MOST_JOBS),
+        ):
+            if not 1 <= count <= most:
+                raise BadInputError(f"{flag} must be from 1 to {most}.")
+        for shape in self.input_shapes:
+            if len(shape) > MOST_AXES or math.prod(shape) > MOST_ELEMENTS:
+                raise BadInputError(
+                    f"--input-shape takes at most {MOST_AXES} axes and {MOST_ELEMENTS:,} elements."
+                )
+        if self.coreml_precision not in COREML_PRECISIONS or self.ios not in IOS_VERSIONS:
+            raise BadInputError(f"Core ML takes {COREML_PRECISIONS}, and iOS {IOS_VERSIONS}.")
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from `2MiB`, `512 KiB`, `2MB` (decimal), `2M` (binary, as for a linker) or `4096`."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        raise BadInputError(f"{text!r} is not a size such as 2MiB or 512KiB")
+    number, prefix, binary, byte = match.groups()
+    base = 1000 if byte and not binary else 1024
+    return int(float(number) * base ** " kmg".index((prefix or " ").lower()))

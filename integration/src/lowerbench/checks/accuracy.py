@@ -1,60 +1,45 @@
-"""Decide whether a program's outputs match a reference.
+"""Decide whether a program's outputs match a reference."""
 
-The default limits are shares of the reference's own variation, so that they mean the same for
-logits, for pixels, and for outputs that are tiny or sit on a large offset.
-"""
-
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from lowerbench.checks.limits import (
+    LIMITS,
+    Limits,
+    Noise,
+    beyond_limits,
+    rms,
+    scale_of,
+    unseen_share,
+)
+from lowerbench.checks.parts import FEW
+from lowerbench.checks.rearranged import rearrangement
 from lowerbench.errors import UnverifiableError
-from lowerbench.execution.layouts import from_memory, memory_of
 from lowerbench.report.format import Difference
 from lowerbench.settings import Tolerance
 
 # For each sample, the model's flat outputs.
 Outputs = Sequence[Sequence[Any]]
+# Integer "values" are labels. "quantities" are integers that were rounded from floats.
+Meaning = Literal["values", "quantities", "class scores"]
 
-
-@dataclass(frozen=True)
-class Limits:
-    """The errors that a precision explains."""
-
-    largest: float  # The largest error, as a share of the reference's range.
-    typical: float  # The RMS error, as a share of the reference's standard deviation.
-    rounding: float  # Allowed on top of both, as a share of each value.
-    ties: float  # The share of an integer output, such as an argmax, that may differ.
-
-
-LIMITS = {
-    "fp32": Limits(largest=1e-3, typical=1e-3, rounding=1e-6, ties=0.0),
-    "fp16": Limits(largest=0.05, typical=0.05, rounding=1e-3, ties=0.02),
-    "bf16": Limits(largest=0.15, typical=0.15, rounding=8e-3, ties=0.05),
-    # Against the quantized module. Kernels round differently from it, and layers amplify that.
-    "int8": Limits(largest=0.25, typical=0.25, rounding=0.0, ties=0.1),
-    # Against eager. This only asks that the signal survived quantization.
-    "quantized": Limits(largest=math.inf, typical=0.5, rounding=0.0, ties=0.5),
-}
 _NARROW_FLOATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-# Rounding differently cannot cost much more than quantizing did, or than a few steps of int8.
-_NOISE_FACTOR = 3
-_STEPS = 5 / 255
-# With fewer values than this, their variation says nothing about their scale.
-_FEW = 8
+# The share of quantities that may lie on the edge between two integers.
+_ON_AN_EDGE = 0.01
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`fault` is empty if the outputs match."""
+    """`fault` is empty if the outputs match. `unseen` is as `Accuracy.unseen_share`."""
 
     difference: Difference
     fault: str
+    unseen: float | None = None
 
 
 def compare(
@@ -63,72 +48,123 @@ def compare(
     precision: str,
     tolerance: Tolerance | None = None,
     unquantized: Outputs | None = None,
+    rounded: Sequence[Outputs] = (),
+    meanings: Sequence[Meaning] | None = None,
+    names: Sequence[str] | None = None,
 ) -> Verdict:
     """Judge every output over all samples. Raises UnverifiableError if there is no output.
 
-    If `expected` comes from a quantized module, `unquantized` is eager's, and tightens the limits.
+    `rounded` holds the same model's outputs under other roundings, and narrows the limits. If
+    `expected` is itself rounded, `unquantized` holds the outputs with no rounding.
     """
     if len(actual[0]) != len(expected[0]):
         return Verdict(Difference(), f"{len(actual[0])} outputs, not {len(expected[0])}")
-    faults, errors, ratios, top1 = [], [], [], None
-    for position in range(len(expected[0])):
-        if not isinstance(expected[0][position], Tensor | int | float):
+    faults, differences, unseen = [], [], []
+    for position, first in enumerate(expected[0]):
+        if not isinstance(first, Tensor | int | float):
             continue
-        got = [_as_tensor(sample[position]) for sample in actual]
-        wanted = [_as_tensor(sample[position]) for sample in expected]
+        name = names[position] if names else f"output {position}"
+        got, wanted = _column(actual, position), _column(expected, position)
         if fault := _malformed(got, wanted):
-            return Verdict(Difference(), f"output {position} {fault}")
-        x, y = _finite_values(got), _finite_values(wanted)
+            return Verdict(Difference(), f"{name} {fault}")
+        x, y, like = _stack(got), _stack(wanted), wanted[0]
         if not y.numel():
             continue
-        errors.append((x - y).abs().max().item())
-        ratios.append(_sqnr(x, y))
-        if top1 is None and _is_class_scores(wanted[0]):
-            top1 = torch.cat(got).argmax(1).eq(torch.cat(wanted).argmax(1)).double().mean().item()
-        if tolerance is None or tolerance == Tolerance():
-            eager = unquantized and _finite_values([_as_tensor(s[position]) for s in unquantized])
-            noise = y - eager if isinstance(eager, Tensor) and eager.shape == y.shape else None
-            fault = _rearranged(got, wanted) or _beyond_limits(x, y, wanted[0], precision, noise)
-        else:
+        meaning = meanings[position] if meanings else "class scores"
+        differences.append(_difference(x, y, like, meaning))
+        if tolerance is not None and tolerance != Tolerance():
             fault = _beyond_tolerance(x, y, tolerance)
+        else:
+            narrow = LIMITS[_NARROW_FLOATS.get(like.dtype, "fp32")]
+            limits = max(LIMITS[precision], narrow, key=lambda candidate: candidate.typical)
+            noise = _noise(y, position, unquantized, rounded)
+            fault = _rearranged(x, y)
+            if _is_float(like):
+                fault = fault or beyond_limits(x, y, limits, noise)
+                unseen.append(unseen_share(y, limits, noise))
+            elif meaning == "quantities":
+                fault = fault or _beyond_a_rounding(x, y, limits)
+            else:
+                fault = fault or _other_labels(x, y, limits, noise)
         if fault:
-            faults.append(f"output {position} {fault}")
-    if not errors:
+            faults.append(f"{name} {fault}")
+    if not differences:
         raise UnverifiableError("the model gives no values to compare")
-    difference = Difference(
-        max_error=_finite(max(errors)), sqnr_db=_finite(min(ratios)), top1_agreement=top1
+    return Verdict(worst(differences), faults[0] if faults else "", max(unseen, default=None))
+
+
+def worst(differences: Sequence[Difference]) -> Difference:
+    def pick(choose: Any, field: str) -> Any:
+        values = [getattr(difference, field) for difference in differences]
+        return choose((value for value in values if value is not None), default=None)
+
+    return Difference(
+        max_error=pick(max, "max_error"),
+        sqnr_db=pick(min, "sqnr_db"),
+        top1_agreement=pick(min, "top1_agreement"),
+        max_share=pick(max, "max_share"),
+        rms_share=pick(max, "rms_share"),
     )
-    return Verdict(difference, faults[0] if faults else "")
 
 
-def _as_tensor(value: Any) -> Tensor:
-    return torch.empty(0) if value is None else torch.as_tensor(value)
+def _difference(x: Tensor, y: Tensor, like: Tensor, meaning: Meaning) -> Difference:
+    largest, scale = (x - y).abs().max().item(), scale_of(y, len(y))
+    has_shares = _is_float(like) and scale.deviation > 0
+    top1 = None
+    if meaning == "class scores" and like.is_floating_point() and y.dim() == 3 and y.shape[2] > 1:
+        # Quantizing can make the best scores equal, and then either is the answer.
+        top1 = (y.gather(2, x.argmax(2, keepdim=True))[..., 0] == y.amax(2)).double().mean().item()
+    return Difference(
+        max_error=_finite(largest),
+        sqnr_db=_finite(_sqnr(x, y)),
+        top1_agreement=top1,
+        max_share=_finite(largest / scale.extent) if has_shares else None,
+        rms_share=_finite(rms(x - y) / scale.deviation) if has_shares else None,
+    )
+
+
+def _column(outputs: Outputs, position: int) -> list[Tensor]:
+    values = (sample[position] for sample in outputs)
+    return [torch.empty(0) if value is None else torch.as_tensor(value) for value in values]
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _real(tensor: Tensor) -> Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
 
 
-def _finite_values(tensors: Sequence[Tensor]) -> Tensor:
-    """All the values in a row, but for the infinities, which `_malformed` has compared."""
-    values = torch.cat([_real(tensor).flatten() for tensor in tensors])
+def _stack(tensors: Sequence[Tensor]) -> Tensor:
+    """The samples along a new first axis, but for the infinities, which `_malformed` compares.
+
+    Where their shapes depend on the data, they make one row.
+    """
+    real = [_real(tensor) for tensor in tensors]
+    is_regular = all(tensor.shape == real[0].shape for tensor in real)
+    values = torch.stack(real) if is_regular else torch.cat([x.flatten() for x in real])
     return values.nan_to_num(posinf=0, neginf=0)
+
+
+def _noise(
+    y: Tensor, position: int, unquantized: Outputs | None, rounded: Sequence[Outputs]
+) -> Noise | None:
+    columns = [_column(run, position) for run in filter(None, (unquantized, *rounded))]
+    runs = [_stack(column) for column in columns]
+    overflows = any(x.isnan().any() for column in columns for x in column)
+    if not runs or overflows or any(run.shape != y.shape for run in runs):
+        return None
+    exact, others = (runs[0], [y, *runs[1:]]) if unquantized else (y, runs)
+    return Noise(exact, [(other - exact).float() for other in others])
 
 
 def _finite(number: float) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _is_class_scores(tensor: Tensor) -> bool:
-    return tensor.dim() == 2 and tensor.shape[1] > 1 and tensor.is_floating_point()
-
-
-def _rms(values: Tensor) -> float:
-    return values.square().mean().sqrt().item()
-
-
 def _sqnr(x: Tensor, y: Tensor) -> float:
-    signal, noise = _rms(y), _rms(x - y)
+    signal, noise = rms(y), rms(x - y)
     if not noise:
         return math.inf
     return 20 * math.log10(signal / noise) if signal / noise > 0 else -math.inf
@@ -150,26 +186,27 @@ def _malformed(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> str:
     return ""
 
 
-def _beyond_limits(x: Tensor, y: Tensor, like: Tensor, precision: str, noise: Tensor | None) -> str:
-    limits = LIMITS[precision]
-    narrow = LIMITS[_NARROW_FLOATS.get(like.dtype, "fp32")]
-    limits = max(limits, narrow, key=lambda candidate: candidate.typical)
-    if not (like.is_floating_point() or like.is_complex()):
-        share = (x != y).double().mean().item()
-        return f"differs in {share:.1%} of its values" if share > limits.ties else ""
-    extent, deviation = (y.max() - y.min()).item(), _rms(y - y.mean())
-    if like.numel() < _FEW or not extent:
-        extent, deviation = max(extent, y.abs().max().item()), _rms(y)
-    largest, typical = limits.largest * extent, limits.typical * deviation
-    if noise is not None:
-        largest = min(largest, max(_NOISE_FACTOR * noise.abs().max().item(), _STEPS * extent))
-        typical = min(typical, max(_NOISE_FACTOR * _rms(noise), _STEPS * deviation))
-    excess = ((x - y).abs() - limits.rounding * y.abs()).clamp(min=0)
-    if excess.max() > largest:
-        return f"is off by up to {(x - y).abs().max():.3g}, in a range of {extent:.3g}"
-    if _rms(excess) > typical:
-        return f"is off by {_rms(x - y):.3g} (RMS), and varies by only {deviation:.3g}"
+def _beyond_a_rounding(x: Tensor, y: Tensor, limits: Limits) -> str:
+    """Rounding to integers makes single errors larger, and leaves their mean as it was."""
+    error, scale = (x - y).abs(), scale_of(y, len(y))
+    if error.max() > 1 + limits.largest * scale.extent:
+        return f"is off by up to {error.max():.0f}, in a range of {scale.extent:.0f}"
+    allowed = limits.typical * scale.deviation + limits.rounding * rms(y)
+    if error.mean() > allowed + max(_ON_AN_EDGE, 1 / y.numel()):
+        return f"is off by {error.mean():.3g} on average, which rounding does not explain"
     return ""
+
+
+def _other_labels(x: Tensor, y: Tensor, limits: Limits, noise: Noise | None) -> str:
+    differs = x != y
+    share = differs.double().mean().item()
+    if noise is None:
+        is_wrong = share > limits.ties
+    else:
+        # A label that another rounding changes too is a tie.
+        is_tie = torch.stack([error != 0 for error in noise.errors]).any(0)
+        is_wrong = (differs & ~is_tie).double().mean().item() > limits.ties
+    return f"differs in {share:.2%} of its labels" if is_wrong else ""
 
 
 def _beyond_tolerance(x: Tensor, y: Tensor, tolerance: Tolerance) -> str:
@@ -182,35 +219,7 @@ def _beyond_tolerance(x: Tensor, y: Tensor, tolerance: Tolerance) -> str:
     return ""
 
 
-def _rearranged(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> str:
-    """Name a rearrangement that explains the error, however small that error is.
-
-    A nearly symmetric output would pass the limits of a coarse precision even when flipped.
-    """
-    if wanted[0].numel() < _FEW or any(y.shape != wanted[0].shape for y in wanted):
+def _rearranged(x: Tensor, y: Tensor) -> str:
+    if y[0].numel() < FEW or rms(x - y) <= LIMITS["fp32"].typical * rms(y - y.mean()):
         return ""
-    x, y = _finite_values(got), _finite_values(wanted)
-    error = _rms(x - y)
-    if error <= LIMITS["fp32"].typical * _rms(y - y.mean()):
-        return ""
-    for name, candidate in _rearrangements(y.reshape(len(wanted), *_real(wanted[0]).shape)):
-        if _rms(x - candidate.flatten()) < error / 2:
-            return name
-    return ""
-
-
-def _rearrangements(samples: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Axis 0 of `samples` counts the samples, so an output's axis n is axis n + 1 here."""
-    rank = samples.dim()
-    axes = [axis for axis in range(1, rank) if samples.shape[axis] > 1]
-    for axis in axes:
-        yield f"is flipped along axis {axis - 1}", samples.flip(axis)
-    for axis, other in itertools.combinations(axes, 2):
-        pair = f"axes {axis - 1} and {other - 1}"
-        yield f"is flipped along {pair}", samples.flip(axis, other)
-        yield f"has {pair} swapped", samples.transpose(axis, other)
-    if rank > 4:
-        order = [0, 1, *range(3, rank), 2]
-        yield "is channels_last memory read as contiguous", memory_of(samples, order)
-        misread = from_memory(samples.flatten(), samples.shape, order)
-        yield "is contiguous memory read as channels_last", misread
+    return rearrangement(x, y)

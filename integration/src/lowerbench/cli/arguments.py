@@ -1,11 +1,19 @@
 """The options that several commands share."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import fields
 from pathlib import Path
 
 from lowerbench.cli import values
 from lowerbench.models import sources
-from lowerbench.settings import Settings, Tolerance
+from lowerbench.settings import (
+    COREML_PRECISIONS,
+    IOS_VERSIONS,
+    MOST_SAMPLES,
+    Settings,
+    Thresholds,
+    Tolerance,
+)
 
 
 def add_lowering_options(command: ArgumentParser) -> None:
@@ -13,6 +21,7 @@ def add_lowering_options(command: ArgumentParser) -> None:
     default = Settings()
     add = command.add_argument_group("inputs").add_argument
     add("--channels-last", action="store_true", help="convert the model and its inputs")
+    add("--int8-io", action="store_true", help="on integer targets, take and give int8")
     add(
         "--input-shape",
         action="append",
@@ -58,7 +67,7 @@ def add_lowering_options(command: ArgumentParser) -> None:
         type=values.count(1),
         default=default.samples,
         metavar="N",
-        help="inputs compared",
+        help=f"inputs compared (default: %(default)s, at most {MOST_SAMPLES})",
     )
 
     add = command.add_argument_group(
@@ -70,14 +79,14 @@ def add_lowering_options(command: ArgumentParser) -> None:
     add(
         "--coreml-precision",
         type=str.lower,
-        choices=("fp16", "fp32"),
+        choices=COREML_PRECISIONS,
         default=default.coreml_precision,
         help="(default: %(default)s)",
     )
     add(
         "--ios",
         type=int,
-        choices=(15, 16, 17, 18),
+        choices=IOS_VERSIONS,
         default=default.ios,
         help="Core ML's minimum deployment target (default: %(default)s)",
     )
@@ -86,6 +95,8 @@ def add_lowering_options(command: ArgumentParser) -> None:
 def settings(options: Namespace) -> Settings:
     return Settings(
         channels_last=options.channels_last,
+        int8_io=options.int8_io,
+        image_folder=options.images,
         input_shapes=tuple(options.input_shape),
         images=sources.find_images(options.images) if options.images else (),
         mean=options.mean,
@@ -105,7 +116,19 @@ def settings(options: Namespace) -> Settings:
 def add_verdict_options(command: ArgumentParser) -> None:
     command.add_argument("-v", "--verbose", action="store_true", help="shorten no list of details")
     add = command.add_argument_group(
-        "thresholds", "They apply to the fixed variant, on every target that has a delegate."
+        "thresholds", "They apply to the fixed variant, and a miss is exit status 1."
     ).add_argument
     add("--min-coverage", type=values.share, metavar="SHARE", help="of operators: 90%%, 90 or 0.9")
     add("--max-delegates", type=values.count(0), metavar="N", help="the most delegate calls")
+    add(
+        "--min-eager-sqnr",
+        type=values.number,
+        metavar="DB",
+        help="against the float model, on integer targets too",
+    )
+    add("--max-sram", type=values.size, metavar="SIZE", help="in all, as in 2MiB or 512KiB")
+    add("--max-flash", type=values.size, metavar="SIZE", help="for the .pte")
+
+
+def thresholds(options: Namespace) -> Thresholds:
+    return Thresholds(**{field.name: getattr(options, field.name) for field in fields(Thresholds)})

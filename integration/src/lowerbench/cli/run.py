@@ -7,7 +7,7 @@ from pathlib import Path
 from lowerbench.cli import arguments, values
 from lowerbench.cli.status import BAD_INPUT, FAILED, INTERRUPTED, OK, complain
 from lowerbench.runs.jobs import make_jobs
-from lowerbench.settings import Settings
+from lowerbench.settings import MOST_JOBS, MOST_THREADS, Settings
 
 HELP = "lower models with stock ExecuTorch and with the fixes, and check both"
 _MODELS = """\
@@ -55,7 +55,7 @@ def add_arguments(run: ArgumentParser) -> None:
         type=values.count(1),
         default=default.jobs,
         metavar="N",
-        help="lowerings at once",
+        help=f"lowerings at once (at most {MOST_JOBS})",
     )
     add(
         "--timeout",
@@ -64,35 +64,45 @@ def add_arguments(run: ArgumentParser) -> None:
         metavar="SECONDS",
         help="for each export and each lowering (default: %(default)g)",
     )
-    add("--threads", type=values.count(1), default=default.threads, metavar="N", help="when timing")
+    add(
+        "--threads",
+        type=values.count(1),
+        default=default.threads,
+        metavar="N",
+        help=f"when timing (at most {MOST_THREADS})",
+    )
     add("--no-latency", action="store_true", help="time nothing")
+    add("--no-stock", action="store_true", help="lower the fixed variant only")
 
 
 def execute(options: Namespace) -> int:
-    jobs, missing = make_jobs(options.models, options.target, options.channels_last)
     settings = replace(
         arguments.settings(options),
+        thresholds=arguments.thresholds(options),
+        stock=not options.no_stock,
         jobs=options.jobs,
         timeout=options.timeout,
         threads=options.threads,
         latency=not options.no_latency,
     )
+    jobs, missing = make_jobs(options.models, options.target, options.channels_last)
     for entry in missing:
-        complain(f"skipping a default target: {entry.how_to_install}")
+        complain(f"skipping a default target: {entry.why_not}")
 
-    from lowerbench.report import terminal, verdicts
+    from lowerbench.report import terminal
     from lowerbench.runs import recorder
 
-    outcome = recorder.record(jobs, settings, options.output, options.arguments)
-    misses = verdicts.misses([outcome.report], options.min_coverage, options.max_delegates)
-    if outcome.report.results:
-        terminal.show([outcome.report], misses, folder=options.output, verbose=options.verbose)
+    with recorder.stopping_once():
+        outcome = recorder.record(jobs, settings, options.output, options.arguments, recorder.say)
+    report = outcome.report
+    if report.results:
+        terminal.show([report], report.misses, folder=options.output, verbose=options.verbose)
     for rejection in dict.fromkeys(outcome.rejections):
         complain(f"error: {rejection}")
     if outcome.stopped:
-        complain(f"stopped after {len(outcome.report.results)} results: {outcome.stopped}")
+        complain(f"stopped after {len(report.results)} results: {outcome.stopped}")
     if outcome.interrupted:
         return INTERRUPTED
     if outcome.rejections:
         return BAD_INPUT
-    return FAILED if misses or outcome.stopped else OK
+    return OK if report.ok and not outcome.stopped else FAILED

@@ -8,6 +8,7 @@ from lowerbench.cli import arguments
 from lowerbench.cli.status import FAILED, OK, complain
 from lowerbench.errors import BadInputError
 from lowerbench.runs.folder import refuse_foreign_report, write_atomically
+from lowerbench.settings import Thresholds
 
 HELP = "render one or several saved reports together"
 
@@ -28,7 +29,16 @@ def execute(options: Namespace) -> int:
     from lowerbench.report import markdown, page, storage, terminal, verdicts
 
     reports = [storage.load(path) for path in options.reports]
-    misses = verdicts.misses(reports, options.min_coverage, options.max_delegates)
+    thresholds = arguments.thresholds(options)
+    # Rendering a failed run is no failure, unless a threshold makes this the gate.
+    is_gate = thresholds != Thresholds()
+    misses = verdicts.misses(reports, thresholds)
+    if is_gate:
+        misses += [
+            f"{path}: {gap}"
+            for path, report in zip(options.reports, reports, strict=True)
+            if (gap := verdicts.gap(report))
+        ]
     is_page = options.output and options.output.suffix.lower() in (".html", ".htm")
     form = options.format or ("html" if is_page else "markdown" if options.output else "terminal")
     if form == "terminal":
@@ -46,8 +56,6 @@ def execute(options: Namespace) -> int:
                 raise BadInputError(f"cannot write {options.output}: {error.strerror}.") from None
         else:
             sys.stdout.buffer.write(content)
-    # Rendering a failed run is no failure, unless a threshold makes this the gate.
-    is_gate = options.min_coverage is not None or options.max_delegates is not None
     if is_gate and form != "terminal":
         for miss in misses:
             complain(miss)

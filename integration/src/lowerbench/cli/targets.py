@@ -4,7 +4,6 @@ from argparse import ArgumentParser, Namespace
 
 from lowerbench import targets
 from lowerbench.cli.status import OK
-from lowerbench.targets.install import install_command
 
 HELP = "list the targets, and how to install missing ones"
 
@@ -14,9 +13,9 @@ def add_arguments(_: ArgumentParser) -> None:
 
 
 def execute(_: Namespace) -> int:
-    for entry in targets.CATALOGUE:
-        state = "installed" if entry.installed else f"needs {entry.add_on}"
-        print(f"{entry.name:<14}{state:<21}{entry.summary}")
-    for add_on in dict.fromkeys(entry.add_on for entry in targets.CATALOGUE if not entry.installed):
-        print(f"\nInstall {add_on} with:\n  {install_command(add_on)}")
+    obstacles = {entry: entry.obstacle() for entry in targets.CATALOGUE}
+    for entry, obstacle in obstacles.items():
+        print(f"{entry.name:<14}{obstacle.brief if obstacle else 'installed':<21}{entry.summary}")
+    for advice in dict.fromkeys(obstacle.advice for obstacle in obstacles.values() if obstacle):
+        print(f"\n{advice}")
     return OK

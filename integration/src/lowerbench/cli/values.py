@@ -5,6 +5,9 @@ import math
 import re
 from collections.abc import Callable
 
+from lowerbench.errors import BadInputError
+from lowerbench.settings import parse_size
+
 
 def number(text: str) -> float:
     try:
@@ -41,6 +44,13 @@ def share(text: str) -> float:
     if value > 100:
         raise argparse.ArgumentTypeError(f"{text} is above 100%")
     return value / 100 if text.endswith("%") or value > 1 else value
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except BadInputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def shape(text: str) -> tuple[int, ...]:

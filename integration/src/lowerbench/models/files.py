@@ -14,9 +14,11 @@ import torch
 from torch import nn
 
 from lowerbench.errors import BadInputError, root_cause, unknown
-from lowerbench.models.model import Call, Model
+from lowerbench.models.model import Call, Model, Recipe
 from lowerbench.models.sources import Source
 from lowerbench.settings import Settings
+
+_RECIPE = ("ModelQuantizer", "ModelPartitioner", "ModelPasses")
 
 
 def load_saved(path: Path) -> Model:
@@ -76,7 +78,17 @@ def load_script(source: Source, settings: Settings) -> Model:
         raise BadInputError(
             f"the model must be a plain torch.nn.Module, not a {type(module).__name__}."
         )
-    model = Model(module, _as_call(module, inputs, keywords), dynamic_shapes)
+    functions = [getattr(script, name, None) for name in _RECIPE]
+    for name, function in zip(_RECIPE, functions, strict=True):
+        if function is not None and not callable(function):
+            raise BadInputError(f"{name} must be a function that takes the target's name.")
+    return as_model(module, inputs, keywords, dynamic_shapes, Recipe(*functions))
+
+
+def as_model(
+    module: nn.Module, inputs: Any, keywords: dict[str, Any], dynamic_shapes: Any, recipe: Recipe
+) -> Model:
+    model = Model(module, _as_call(module, inputs, keywords), dynamic_shapes, recipe=recipe)
     # An exported module says that it is training, whatever its graph does, and has no eval().
     if not isinstance(module, torch.fx.GraphModule) and any(m.training for m in module.modules()):
         module.eval()

@@ -1,11 +1,12 @@
 """A model as a source gives it, and the ways to call one."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from PIL.Image import Image
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
@@ -28,6 +29,9 @@ class Call(NamedTuple):
     def map(self, change: Callable[[Tensor], Tensor]) -> "Call":
         return Call(*pytree.tree_map_only(Tensor, change, (self.args, self.kwargs)))
 
+    def with_leaves(self, leaves: Iterable[Any]) -> "Call":
+        return Call(*pytree.tree_unflatten(leaves, pytree.tree_structure((self.args, self.kwargs))))
+
     def swap(self, old: Tensor, new: Tensor) -> "Call":
         return self.map(lambda tensor: new if tensor is old else tensor)
 
@@ -43,10 +47,31 @@ class Normalization(NamedTuple):
 IMAGENET = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """The user's own way to lower. Each function takes the target's name first.
+
+    `quantizer` and `partitioner` also take the variant's own, or None if the target has none. They
+    return another, or None to keep that one with whatever they changed in it.
+    """
+
+    quantizer: Callable[[str, Any], Any] | None = None
+    partitioner: Callable[[str, Any], Any] | None = None
+    passes: Callable[[str], Sequence[Any] | None] | None = None
+
+
+class Observed(NamedTuple):
+    """What one call did: its flat outputs, and the inputs that it changed, by their position."""
+
+    outputs: list[Any]
+    written: dict[int, Tensor]
+
+
 @dataclass
 class Model:
     """`normalization` is set if the model is known to take photographs; then `example` is only a
     shape. `seeded` asks for weights to be made up. `program` is set if it is already exported.
+    `preprocess` is a published model's own way from a picture to its input.
     """
 
     module: nn.Module
@@ -56,22 +81,31 @@ class Model:
     normalization: Normalization | None = None
     seeded: bool = False
     notes: list[str] = field(default_factory=list)
+    preprocess: Callable[[Image], Tensor] | None = None
+    recipe: Recipe = field(default_factory=Recipe)
 
 
 def evaluate(module: nn.Module, calls: Sequence[Call]) -> list[list[Any]]:
     """Each call's flat outputs. Afterwards the module's buffers are as before."""
+    return [seen.outputs for seen in observe(module, calls)]
+
+
+def observe(module: nn.Module, calls: Sequence[Call]) -> list[Observed]:
+    """Make the calls in turn, so that state carries over. Afterwards it is as before."""
     with restoring_buffers(module):
-        return call_each(module, calls)
+        return [call_once(module, call) for call in calls]
 
 
 @torch.no_grad()
-def call_each(module: nn.Module, calls: Sequence[Call]) -> list[list[Any]]:
-    outputs = []
-    for call in calls:
-        args, kwargs = call.map(_copy)
-        leaves = pytree.tree_leaves(module(*args, **kwargs))
-        outputs.append(pytree.tree_map_only(Tensor, Tensor.clone, leaves))
-    return outputs
+def call_once(module: nn.Module, call: Call) -> Observed:
+    given = call.map(_copy)
+    leaves = pytree.tree_leaves(module(*given.args, **given.kwargs))
+    written = {
+        position: after
+        for position, (before, after) in enumerate(zip(call.leaves(), given.leaves(), strict=True))
+        if isinstance(after, Tensor) and not torch.allclose(before, after, 0, 0, equal_nan=True)
+    }
+    return Observed(pytree.tree_map_only(Tensor, Tensor.clone, leaves), written)
 
 
 @contextlib.contextmanager

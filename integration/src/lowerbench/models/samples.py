@@ -1,7 +1,8 @@
-"""The inputs that a model is calibrated on. The first few are also the ones compared."""
+"""The inputs that a model is compared on, and the others that it is calibrated on."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,18 @@ from lowerbench.models.model import Call, Model, Normalization, evaluate
 from lowerbench.settings import Settings
 
 _MOST_IMAGES = 64
-_FEWEST_VARIATIONS = 3
+_CALIBRATING_VARIATIONS = 6
+
+
+class Samples(NamedTuple):
+    """A call that is in both lists is the same object in both."""
+
+    compared: list[Call]
+    calibrating: list[Call]
+
+    @property
+    def distinct(self) -> list[Call]:
+        return list({id(call): call for call in (*self.compared, *self.calibrating)}.values())
 
 
 def reshape_example(example: Call, shapes: Sequence[tuple[int, ...]]) -> Call:
@@ -38,17 +50,14 @@ def require_readable_images(settings: Settings) -> None:
 def _chosen_images(settings: Settings) -> list[Path]:
     """Evenly spread, since a folder is often sorted by class."""
     paths = settings.images
-    count = min(len(paths), max(_MOST_IMAGES, settings.samples))
+    count = min(len(paths), _MOST_IMAGES + settings.samples)
     return [paths[number * len(paths) // count] for number in range(count)]
 
 
-def make_samples(model: Model, settings: Settings) -> list[Call]:
+def make_samples(model: Model, settings: Settings) -> Samples:
     image = next((x for x in model.example.tensors() if photos.channel_axis(x) is not None), None)
     if not settings.images and model.normalization is None:
-        count = max(settings.samples - 1, _FEWEST_VARIATIONS)
-        variations = (_vary(model.example, image, number) for number in range(count))
-        usable = [call for call in variations if _is_usable(model, call)]
-        return [model.example, *usable]
+        return _around_example(model, image, settings.samples)
     if image is None:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in model.example.tensors())
         raise BadInputError(f"no input can hold an image with 1 or 3 channels: {shapes}.")
@@ -60,33 +69,66 @@ def make_samples(model: Model, settings: Settings) -> list[Call]:
         usual = Normalization(std=(1 / 255,))
     elif model.normalization is None and not (settings.mean or settings.std):
         model.notes.append("Pixels run from 0 to 1. If the model needs others, give --mean, --std.")
-    normalization = Normalization(settings.mean or usual.mean, settings.std or usual.std)
-    pictures = (
-        photos.photograph([*paths[first:], *paths[:first]], image, normalization)
-        for first in range(len(paths))
-    )
-    return [model.example.swap(image, _like(image, picture)) for picture in pictures]
+    mean, std = settings.mean or usual.mean, settings.std or usual.std
+    normalization = Normalization(mean, std, usual.bgr or settings.bgr)
+    preprocess = None if settings.mean or settings.std or settings.bgr else model.preprocess
+    # A published model's further inputs of the same shape are later frames, as for optical flow.
+    frames = [x for x in model.example.tensors() if model.normalization and x.shape == image.shape]
+
+    def call_on(batch: Sequence[Path]) -> Call:
+        picture, call = photos.photograph(batch, image, normalization, preprocess), model.example
+        for number, frame in enumerate(frames or [image]):
+            call = call.swap(frame, _like(frame, picture.roll(2 * number, -1)))
+        return call
+
+    def calls(group: Sequence[Path]) -> list[Call]:
+        return [call_on([*group[first:], *group[:first]]) for first in range(len(group))]
+
+    # At least half of the images calibrate. Those held out are spread among them.
+    held = min(settings.samples, len(paths) // 2)
+    chosen = {number * len(paths) // held for number in range(held)}
+    held_out = calls([path for number, path in enumerate(paths) if number in chosen])
+    calibrating = calls([path for number, path in enumerate(paths) if number not in chosen])
+    return Samples([*held_out, *calibrating][: settings.samples], calibrating)
 
 
-def _vary(example: Call, image: Tensor | None, number: int) -> Call:
-    """Other inputs in the example's range: a photograph for `image`, and other floats shuffled.
+def _around_example(model: Model, image: Tensor | None, count: int) -> Samples:
+    """The example is the one input that is known to be real, so it calibrates and is compared."""
+    example, variations = model.example, []
+    for number in range(count - 1 + _CALIBRATING_VARIATIONS):
+        # Shuffled integers may leave the model's domain where shuffled floats do not.
+        attempts = (_vary(example, image, number, integers) for integers in (True, False))
+        if usable := next((call for call in attempts if _is_usable(model, call)), None):
+            variations.append(usable)
+    held_out = variations[: count - 1]
+    # A repeated call still shows whether state carries over.
+    repeats = [example] * (count - 1 - len(held_out))
+    return Samples([example, *held_out, *repeats], [example, *variations[count - 1 :]])
+
+
+def _vary(example: Call, image: Tensor | None, number: int, integers: bool) -> Call:
+    """Other inputs in the example's range: a photograph for `image`, and other values shuffled.
 
     One example is thin evidence, and a constant one, such as zeros, is none.
     """
 
     def vary(tensor: Tensor) -> Tensor:
-        if not tensor.numel() or not (tensor is image or tensor.is_floating_point()):
+        if not tensor.numel() or tensor.is_complex():
             return tensor
-        values = tensor.float().flatten()
-        low, high = values.min(), values.max()
+        low, high = tensor.float().min(), tensor.float().max()
         if tensor is image:
             paths = photos.stand_ins()
             pixels = photos.photograph(paths[number % len(paths) :], tensor, Normalization())
+            # The photographs are few, so later rounds get them in other colours and places.
+            pixels = pixels.roll([number // len(paths)] * pixels.dim(), list(range(pixels.dim())))
             span = high - low if high > low else (255 if tensor.dtype == torch.uint8 else 1)
             return _like(tensor, low + span * pixels)
-        if high > low or tensor.numel() == 1:
-            return _like(tensor, values[torch.randperm(len(values))].reshape(tensor.shape))
-        return _like(tensor, low + torch.rand(tensor.shape))
+        if high > low and (integers or tensor.is_floating_point()):
+            shuffled = tensor.flatten()[torch.randperm(tensor.numel())]
+            return torch.empty_like(tensor).copy_(shuffled.reshape(tensor.shape))
+        if tensor.is_floating_point() and tensor.numel() > 1:
+            return _like(tensor, low + torch.rand(tensor.shape))
+        return tensor
 
     varied = example.map(vary)
     unchanged = all(new is old for new, old in zip(varied.leaves(), example.leaves(), strict=True))

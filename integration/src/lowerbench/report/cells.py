@@ -15,6 +15,15 @@ class Cell:
     fixed: Result | None = None
 
     @property
+    def is_one_program(self) -> bool:
+        return bool(self.stock and self.fixed and self.fixed.same_as_stock)
+
+    @property
+    def shown(self) -> list[Result]:
+        """The results that differ."""
+        return self.results[-1:] if self.is_one_program else self.results
+
+    @property
     def results(self) -> list[Result]:
         return [result for result in (self.stock, self.fixed) if result]
 

@@ -55,6 +55,7 @@ class Difference(Struct, frozen=True, kw_only=True):
 class Accuracy(Struct, frozen=True, kw_only=True):
     """The comparison on `samples` inputs with eager and, if there is one, the quantized module.
 
+    `precision` names the limits that were applied: fp32, fp16 or int8.
     A model that came already quantized has no `float_reference`, and its `eager` is empty.
     `held_out` counts the samples that did not calibrate, and is null if nothing was calibrated.
     `other_sizes` has the input shapes of each further call of a dynamic model. A fault whose RMS is
@@ -65,6 +66,7 @@ class Accuracy(Struct, frozen=True, kw_only=True):
     samples: Count
     eager: Difference
     quantized: Difference | None = None
+    precision: str = ""
     float_reference: bool = True
     held_out: Count | None = None
     other_sizes: tuple[tuple[tuple[Count, ...], ...], ...] = ()
@@ -294,7 +296,8 @@ class Report(Struct, frozen=True, kw_only=True):
     """One run of lowerbench. Readers must ignore fields that they do not know.
 
     `complete` is false if the run was stopped, or skipped a model. `started` is in ISO 8601.
-    `versions` maps Python and each relevant package to its version.
+    `versions` maps Python and each relevant package to its version. `misses` has a line for each
+    fixed variant that is not ok, and for each threshold of the run that one missed.
     """
 
     schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)]
@@ -304,4 +307,11 @@ class Report(Struct, frozen=True, kw_only=True):
     arguments: tuple[str, ...] = ()
     versions: dict[str, str] = {}
     machine: Machine = Machine()
+    misses: tuple[str, ...] = ()
     results: tuple[Result, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether the run was complete, and every fixed variant is ok and met the thresholds."""
+        statuses = {result.status for result in self.results if result.variant == "fixed"}
+        return self.complete and statuses == {"ok"} and not self.misses

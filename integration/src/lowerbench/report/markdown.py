@@ -15,19 +15,23 @@ _LIST_LIMIT = 10
 def render(reports: Sequence[Report]) -> str:
     models = arrange(reports)
     lines = [_SIGNATURE, "## lowerbench", "", f"**{wording.summary(reports)}**", ""]
+    lines += [f"FAILED {_code(miss)}\n" for report in reports for miss in report.misses]
     lines += _table(
         ("model", *wording.HEADINGS),
         (
-            (_code(model, in_table=True), *map(_plain, wording.row(result)))
+            (_code(model, in_table=True), *_row(result))
             for model, cells in models.items()
             for cell in cells
-            for result in cell.results
+            for result in cell.shown
         ),
     )
     lines += ["", wording.LEGEND, "", "<details><summary>Details</summary>", ""]
     for cell in (cell for cells in models.values() for cell in cells):
         lines += [f"{_code(cell.model)} on {_plain(cell.target)}", ""]
-        details = wording.details(cell, limit=_LIST_LIMIT)
+        details = [
+            *wording.details(cell, limit=_LIST_LIMIT),
+            *(("reduce", result.reduce_command) for result in cell.shown if result.reduce_command),
+        ]
         lines += [*(f"- {label}: {_code(text)}" for label, text in details), ""]
     lines += [*(f"{_code(line)}\n" for line in wording.provenance(reports)), "</details>", ""]
     return "\n".join(lines)
@@ -44,9 +48,19 @@ def matrix(reports: Sequence[Report]) -> str:
     return "\n".join([_SIGNATURE, *table, "", wording.summary(reports), ""])
 
 
+def _row(result: Result) -> list[str]:
+    target, variant, status, *rest = map(_plain, wording.row(result))
+    variant = "both" if result.same_as_stock else variant
+    return [target, variant, "<br>".join([status, *wording.caveats(result)]), *rest]
+
+
 def _stock_to_fixed(cell: Cell) -> str:
     stock, fixed = _brief(cell.stock), _brief(cell.fixed)
-    return fixed if stock == fixed else f"{stock} \N{RIGHTWARDS ARROW} **{fixed}**"
+    return (
+        fixed
+        if stock == fixed or cell.stock is None
+        else f"{stock} \N{RIGHTWARDS ARROW} **{fixed}**"
+    )
 
 
 def _brief(result: Result | None) -> str:

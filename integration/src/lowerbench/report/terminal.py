@@ -13,7 +13,7 @@ from rich.text import Text
 from lowerbench.errors import printable
 from lowerbench.report import wording
 from lowerbench.report.cells import Cell, arrange
-from lowerbench.report.format import Report
+from lowerbench.report.format import Report, Result
 from lowerbench.report.verdicts import Change
 
 WIDTH = 100
@@ -67,11 +67,12 @@ def _console() -> Console:
 
 def _print_table(console: Console, models: dict[str, list[Cell]]) -> None:
     """A model's name takes a line of its own, so that it can be of any length."""
-    rows = {
-        model: [tuple(map(printable, wording.row(r))) for cell in cells for r in cell.results]
-        for model, cells in models.items()
-    }
-    everything = [wording.HEADINGS, *(row for group in rows.values() for row in group)]
+
+    def row_of(result: Result) -> tuple[str, ...]:
+        return tuple(map(printable, wording.row(result)))
+
+    results = [result for cells in models.values() for cell in cells for result in cell.shown]
+    everything = [wording.HEADINGS, *map(row_of, results)]
     widths = [max(map(len, column)) for column in zip(*everything, strict=True)]
     gap = "  " if sum(widths) + 2 * len(widths) <= WIDTH else " "
 
@@ -84,11 +85,21 @@ def _print_table(console: Console, models: dict[str, list[Cell]]) -> None:
         return Text("  ") + Text(gap).join(entries)
 
     console.print(line(wording.HEADINGS), style="bold")
-    for model, group in rows.items():
+    for model, cells in models.items():
         console.print(Text(printable(model), "bold"))
-        for row in group:
-            console.print(line(row))
-        for note in wording.shared_notes(models[model]):
+        for cell in cells:
+            if cell.is_one_program:
+                start = f"  {printable(cell.target):<{widths[0]}}{gap}{'stock':<{widths[1]}}{gap}"
+                console.print(Text(start) + Text("the same bytes as fixed", "dim"))
+            for result in cell.shown:
+                console.print(line(row_of(result)))
+                for caveat in wording.caveats(result):
+                    console.print(Text(f"    {caveat}", "yellow"))
+                if result.reduce_command:
+                    # On one line however long, so that it can be copied.
+                    command = Text(f"    {printable(result.reduce_command)}", "dim")
+                    console.print(command, soft_wrap=True)
+        for note in wording.shared_notes(cells):
             console.print(Text(f"  {printable(note)}", "yellow"))
 
 

@@ -1,15 +1,22 @@
 """What fails a run, and what counts as better or worse between two results."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lowerbench.report.cells import all_cells
-from lowerbench.report.format import Delegation, Report, Result
+from lowerbench.report.format import Accuracy, Delegation, Difference, Report, Result
+from lowerbench.report.units import binary_size
+from lowerbench.settings import Thresholds
 
 # From worst to best. A program that gives wrong numbers is no better than one that fails.
 _STANDING = {"unverified": 1, "ok": 2}
 # Vela's estimates and the sizes are exact, but they move a little with any change to a model.
 _NOTICEABLE = 0.05
+# Twice the error is a real loss, unless what is left is only the rounding of fp32.
+_LOST_DB, _EXACT_DB = 6, 90
+# On fewer samples than this, top-1 agreement moves by chance.
+_ENOUGH_SAMPLES, _LOST_AGREEMENT = 20, 0.1
 _WITHOUT_DELEGATES = "portable"
 
 
@@ -19,30 +26,56 @@ class Change:
     is_regression: bool = False
 
 
-def misses(
-    reports: Sequence[Report], min_coverage: float | None = None, max_delegates: int | None = None
-) -> list[str]:
+def misses(reports: Sequence[Report], thresholds: Thresholds) -> list[str]:
     """One line for each fixed variant that is not ok, and for each threshold that one misses."""
-    found = []
-    for cell in all_cells(reports):
-        where = f"{cell.model} on {cell.target}"
-        if cell.fixed is None:
-            continue
-        if cell.fixed.status != "ok":
-            found.append(f"{where}: {cell.fixed.status}")
-        delegation = cell.fixed.delegation
-        if delegation is None or cell.target == _WITHOUT_DELEGATES:
-            continue
-        if min_coverage is not None and delegation.operator_share < min_coverage - 1e-9:
-            found.append(
-                f"{where}: coverage is {delegation.operator_share:.1%}, "
-                f"below --min-coverage {min_coverage:.1%}"
-            )
-        if max_delegates is not None and delegation.delegates > max_delegates:
-            found.append(
-                f"{where}: {delegation.delegates} delegates, above --max-delegates {max_delegates}"
-            )
-    return found
+    return [
+        f"{cell.model} on {cell.target}: {miss}"
+        for cell in all_cells(reports)
+        if cell.fixed
+        for miss in _misses(cell.fixed, thresholds)
+    ]
+
+
+def gap(report: Report) -> str:
+    """Why the report cannot pass a gate, whatever its results say; or an empty string."""
+    if not report.complete:
+        return "the run is incomplete"
+    cells = all_cells([report])
+    return "" if cells and all(cell.fixed for cell in cells) else "it lacks fixed results"
+
+
+def _misses(result: Result, limits: Thresholds) -> Iterator[str]:
+    if result.status != "ok":
+        yield result.status
+    if (delegation := result.delegation) and result.target != _WITHOUT_DELEGATES:
+        share, count = delegation.operator_share, delegation.delegates
+        if limits.min_coverage is not None and share < limits.min_coverage - 1e-9:
+            yield f"coverage is {share:.1%}, below --min-coverage {limits.min_coverage:.1%}"
+        if limits.max_delegates is not None and count > limits.max_delegates:
+            yield f"{count} delegates, above --max-delegates {limits.max_delegates}"
+    if (least := limits.min_eager_sqnr) is not None and (accuracy := result.accuracy):
+        if not accuracy.float_reference:
+            yield "--min-eager-sqnr needs a float model, and this one came quantized"
+        elif (sqnr := _sqnr(accuracy.eager)) < least:
+            yield f"the SQNR against eager is {sqnr:.1f} dB, below --min-eager-sqnr {least:g}"
+    memory = result.memory
+    for name, needed, most in (
+        ("SRAM", memory and memory.sram_bytes, limits.max_sram),
+        ("flash", memory.flash_bytes if memory else result.cost.pte_bytes, limits.max_flash),
+    ):
+        flag = f"--max-{name.lower()}"
+        if most is not None and needed is None and result.status == "ok":
+            yield f"the report has no total of {name} for {flag}. Run it again"
+        elif most is not None and needed is not None and needed > most:
+            over = f"{binary_size(needed - most)} above {flag} {binary_size(most)}"
+            yield f"it needs {binary_size(needed)} of {name}, {over}"
+
+
+def _sqnr(difference: Difference) -> float:
+    """The report has null both for no error and for no signal."""
+    if difference.sqnr_db is not None:
+        return difference.sqnr_db
+    return math.inf if difference.max_error == 0 else -math.inf
 
 
 def changes(old: Report, new: Report) -> list[Change]:
@@ -73,6 +106,8 @@ def between(old: Result, new: Result) -> Iterator[Change]:
     if old.delegation and new.delegation:
         for text, worse in _placement(old.delegation, new.delegation):
             yield Change(text, worse and binding)
+    if old.accuracy and new.accuracy and old.status == new.status == "ok":
+        yield from _exactness(old.accuracy, new.accuracy)
     figures = (
         ("Vela's cycles", old.latency and old.latency.cycles, new.latency and new.latency.cycles),
         ("SRAM bytes", old.cost.sram_bytes, new.cost.sram_bytes),
@@ -89,7 +124,22 @@ def between(old: Result, new: Result) -> Iterator[Change]:
     )
     for name, was, now in figures:
         if was and now and abs(now - was) > _NOTICEABLE * was:
-            yield Change(f"{name} {was:,} -> {now:,}", now > was and binding and not took_over)
+            why = ", with work that was the CPU's" if took_over and now > was else ""
+            yield Change(f"{name} {was:,} -> {now:,}{why}", now > was and binding and not took_over)
+
+
+def _exactness(old: Accuracy, new: Accuracy) -> Iterator[Change]:
+    has_floats = old.float_reference and new.float_reference
+    before, after = (side.eager if has_floats else side.quantized for side in (old, new))
+    if before is None or after is None:
+        return
+    was, now = (min(_sqnr(side), _EXACT_DB) for side in (before, after))
+    if abs(now - was) > _LOST_DB:
+        yield Change(f"SQNR {_sqnr(before):.1f} dB -> {_sqnr(after):.1f} dB", now < was)
+    agreed, agrees = before.top1_agreement, after.top1_agreement
+    if agreed is not None and agrees is not None and abs(agrees - agreed) > _LOST_AGREEMENT:
+        is_loss = agrees < agreed and min(old.samples, new.samples) >= _ENOUGH_SAMPLES
+        yield Change(f"top-1 agreement {agreed:.0%} -> {agrees:.0%}", is_loss)
 
 
 def _placement(old: Delegation, new: Delegation) -> Iterator[tuple[str, bool]]:

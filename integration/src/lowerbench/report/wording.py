@@ -6,7 +6,19 @@ from pathlib import Path, PurePath
 
 from lowerbench.report import verdicts
 from lowerbench.report.cells import Cell, all_cells
-from lowerbench.report.format import Difference, Fallback, Finding, Latency, Report, Result
+from lowerbench.report.format import (
+    Accuracy,
+    Difference,
+    Fallback,
+    Finding,
+    Latency,
+    Memory,
+    Port,
+    Report,
+    Result,
+    Timed,
+)
+from lowerbench.report.units import binary_size
 
 HEADINGS = (
     *("target", "variant", "status", "error", "vs int8"),
@@ -15,9 +27,10 @@ HEADINGS = (
 LEGEND = (
     "error: the largest, against eager. vs int8: the largest, against the quantized module. "
     "ops, MACs: the share that is delegated. dlg: delegate calls. "
-    "Vela est.: estimated, without the CPU's share."
+    "Vela est.: estimated. + CPU ops: the NPU's part alone, so the whole takes longer."
 )
 _NONE = "-"
+_LOW_AGREEMENT = 0.9
 
 
 def row(result: Result) -> tuple[str, ...]:
@@ -27,14 +40,28 @@ def row(result: Result) -> tuple[str, ...]:
         result.target,
         result.variant,
         result.status,
-        _error(accuracy.eager if accuracy else None),
+        _error(accuracy.eager if accuracy and accuracy.float_reference else None),
         _error(accuracy.quantized if accuracy else None),
         percent(delegation.operator_share if delegation else None),
         percent(delegation.mac_share if delegation else None),
         str(delegation.delegates) if delegation else _NONE,
-        latency(result.latency),
+        _latency_in_row(result),
         size(result.cost.pte_bytes),
     )
+
+
+def caveats(result: Result) -> list[str]:
+    """What a reader of the row must know before trusting its `ok`."""
+    if not (accuracy := result.accuracy):
+        return []
+    if not accuracy.float_reference:
+        return ["The model came quantized, so there is no float reference to compare with."]
+    agreement = accuracy.eager.top1_agreement
+    if agreement is None or agreement >= _LOW_AGREEMENT:
+        return []
+    return [
+        f"Top-1 agreement with eager is {agreement:.0%}, on {plural(accuracy.samples, 'input')}."
+    ]
 
 
 def percent(share: float | None) -> str:
@@ -66,7 +93,9 @@ def summary(reports: Sequence[Report]) -> str:
     fixed = sum(cell.fixed is not None and cell.fixed.status == "ok" for cell in cells)
     stock = sum(cell.stock is not None and cell.stock.status == "ok" for cell in cells)
     partial = "" if all(report.complete for report in reports) else " The run is incomplete."
-    return f"Fixed: {fixed} of {len(cells)} ok. Stock: {stock} of {len(cells)} ok.{partial}"
+    tried = sum(cell.stock is not None for cell in cells)
+    beside = f" Stock: {stock} of {tried} ok." if tried else ""
+    return f"Fixed: {fixed} of {len(cells)} ok.{beside}{partial}"
 
 
 def provenance(reports: Sequence[Report]) -> list[str]:
@@ -90,14 +119,15 @@ def details(
     cell: Cell, known: Sequence[str] = (), folder: Path = Path(), limit: int | None = None
 ) -> Iterator[tuple[str, str]]:
     """Labelled answers about a cell, but for the `known` notes. `limit` shortens each list."""
-    for result in cell.results:
+    for result in cell.shown:
         if result.failure:
             yield result.variant, failure(result, folder)
     main = cell.fixed or cell.stock
     assert main is not None
     if changed := changes(cell):
         yield "changed", changed
-    for label, lines in (("rules", findings(main)), ("on CPU", fallbacks(main))):
+    costly = [timed(one, main.profile.ms) for one in main.profile.operators] if main.profile else []
+    for label, lines in (("rules", findings(main)), ("on CPU", fallbacks(main)), ("time", costly)):
         yield from ((label, line) for line in lines[:limit])
         if limit is not None and len(lines) > limit:
             yield label, f"and {len(lines) - limit} more (see --verbose, or the HTML page)"
@@ -111,6 +141,8 @@ def changes(cell: Cell) -> str:
     """What the fixes changed against stock."""
     if not (cell.stock and cell.fixed):
         return ""
+    if cell.is_one_program:
+        return "nothing: both variants give the same bytes"
     return "; ".join(change.text for change in verdicts.between(cell.stock, cell.fixed))
 
 
@@ -127,6 +159,7 @@ def failure(result: Result, folder: Path = Path()) -> str:
 def fallback(group: Fallback) -> str:
     modules = ", ".join(group.modules[:3]) + (", ..." if len(group.modules) > 3 else "")
     what = _located(group.file, group.line, modules, group.operator, group.count)
+    what += f", {_milliseconds(group.ms)}" if group.ms else ""
     crossing = f" ({size(group.boundary_bytes)} cross the boundary)" if group.boundary_bytes else ""
     return f"{what}: {group.reason}{crossing}"
 
@@ -155,18 +188,22 @@ def findings(result: Result) -> list[str]:
 
 def figures(result: Result) -> Iterator[tuple[str, str]]:
     if result.status == "ok" and (accuracy := result.accuracy):
-        text = f"{_difference(accuracy.eager)} against eager"
-        if accuracy.quantized:
-            text += f"; {_difference(accuracy.quantized)} against the quantized module"
-        yield "numbers", f"{text}; {plural(accuracy.samples, 'input')} on {accuracy.checked_on}"
+        yield from (("numbers", line) for line in _numbers(accuracy))
+    if signature := result.signature:
+        yield from (("input", port(one)) for one in signature.inputs)
+        yield from (("output", port(one)) for one in signature.outputs)
+        yield "kernels", ",".join(signature.kernels) or "none: no CPU kernel needs to be linked"
     cost = result.cost
-    amounts = (
-        ("planned", cost.planned_bytes),
-        ("of SRAM by Vela", cost.sram_bytes),
-        ("of DRAM by Vela", cost.dram_bytes or None),
-        ("of flash by Vela", cost.flash_bytes),
-        (f"written by {cost.mil_operators} MIL operators", cost.mil_bytes_written),
-    )
+    amounts = [(f"written by {cost.mil_operators} MIL operators", cost.mil_bytes_written)]
+    if result.memory:
+        yield "memory", _memory(result.memory, cost.planned_bytes or 0)
+    else:
+        amounts += [
+            ("planned", cost.planned_bytes),
+            ("of SRAM by Vela", cost.sram_bytes),
+            ("of DRAM by Vela", cost.dram_bytes or None),
+            ("of flash by Vela", cost.flash_bytes),
+        ]
     if memory := [f"{size(count)} {name}" for name, count in amounts if count is not None]:
         yield "memory", ", ".join(memory)
     if (time := result.latency) and time.cycles is not None:
@@ -177,6 +214,64 @@ def figures(result: Result) -> Iterator[tuple[str, str]]:
             f"{latency(time)}: the median of {time.runs} runs on {plural(time.threads, 'thread')}, "
             f"interquartile range {_milliseconds(time.spread_ms or 0)}",
         )
+    if result.profile:
+        yield "latency", f"{result.profile.moving_share:.0%} of it only moves data"
+
+
+def port(one: Port) -> str:
+    if not one.dtype.islower():
+        return f"{one.name}: {one.dtype}"
+    parts = [f"{one.dtype} {'up to ' if one.dynamic else ''}{list(one.shape)}"]
+    rank = len(one.dim_order)
+    if rank > 1:
+        layouts = {tuple(range(rank)): " (contiguous)", (0, *range(2, rank), 1): " (channels_last)"}
+        name = layouts.get(one.dim_order, "")
+        parts.append(f"dim order {','.join(map(str, one.dim_order))}{name if rank > 3 else ''}")
+    if one.scale is not None:
+        parts.append(f"scale {one.scale:.9g}, zero point {one.zero_point}")
+    return f"{one.name}: {', '.join(parts)}"
+
+
+def timed(one: Timed, total_ms: float) -> str:
+    what = _located(one.file, one.line, one.module, one.operator, one.count)
+    where = "" if one.delegated else ", on the CPU"
+    return f"{one.ms / (total_ms or 1):.0%} {what}: {_milliseconds(one.ms)}{where}"
+
+
+def _numbers(accuracy: Accuracy) -> Iterator[str]:
+    against = [f"{_difference(accuracy.eager)} against eager"] if accuracy.float_reference else []
+    if accuracy.quantized:
+        against.append(f"{_difference(accuracy.quantized)} against the quantized module")
+    inputs = plural(accuracy.samples, "input")
+    if accuracy.held_out is not None:
+        inputs += f" ({accuracy.held_out} held out from calibration)"
+    if accuracy.other_sizes:
+        inputs += f" and {plural(len(accuracy.other_sizes), 'other size')}"
+    yield "; ".join([*against, f"{inputs} on {accuracy.checked_on}"])
+    if accuracy.unseen_share is not None and accuracy.precision != "fp32":
+        share = f"{100 * accuracy.unseen_share:.2g}%"
+        yield f"a fault below {share} (RMS) of an output's standard deviation could go unseen"
+
+
+def _memory(memory: Memory, planned: int) -> str:
+    flash = f"{binary_size(memory.flash_bytes)} of flash for the .pte"
+    if memory.scratch_bytes is None:
+        more = ", and what the delegate allocates" if memory.at_least else ""
+        return f"{binary_size(memory.sram_bytes)} planned{more}; {flash}"
+    totals = [f"{binary_size(memory.sram_bytes)} of SRAM"]
+    totals += [f"{binary_size(memory.dram_bytes)} of DRAM"] if memory.dram_bytes else []
+    return (
+        f"{' and '.join(totals)} in all under {memory.mode}, which includes "
+        f"{binary_size(memory.scratch_bytes)} of NPU scratch and {binary_size(planned)} planned "
+        f"by ExecuTorch; {flash}"
+    )
+
+
+def _latency_in_row(result: Result) -> str:
+    time, delegation = result.latency, result.delegation
+    if time and time.kind == "estimated" and delegation and delegation.cpu_operators:
+        return f"{_milliseconds(time.ms)} + CPU ops"
+    return latency(time)
 
 
 def _located(file: str, line: int | None, module: str, operator: str, count: int) -> str:

@@ -1,11 +1,14 @@
 """What a run is asked to do."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowerbench import targets
 from lowerbench.models import sources
 from lowerbench.models.sources import Source
+from lowerbench.report.format import Result
+from lowerbench.settings import Settings
 from lowerbench.targets import Entry
 
 # One whole model for each family of faults: the model, whether in channels_last, and its target.
@@ -17,6 +20,16 @@ _SHOWCASE = (
 
 
 @dataclass(frozen=True)
+class Handed(Source):
+    """A model that `lowerbench.run` has saved at `path`. `label` is its name in the report."""
+
+    label: str = ""
+
+    def __str__(self) -> str:
+        return self.label
+
+
+@dataclass(frozen=True)
 class Job:
     source: Source
     targets: tuple[Entry, ...]
@@ -24,13 +37,14 @@ class Job:
 
 
 def make_jobs(
-    models: Sequence[str], target_options: Sequence[str], channels_last: bool
+    models: Sequence[str | Source], target_options: Sequence[str], channels_last: bool
 ) -> tuple[list[Job], list[Entry]]:
     """The jobs, and the default targets that were left out because they are not installed."""
     chosen = targets.select(target_options)
     if models:
         usual = chosen or targets.DEFAULTS
-        wanted = [Job(sources.parse(model), usual, channels_last) for model in models]
+        parsed = (sources.parse(model) if isinstance(model, str) else model for model in models)
+        wanted = [Job(source, usual, channels_last) for source in parsed]
     else:
         wanted = [
             Job(sources.parse(model), chosen or (targets.BY_NAME[name],), last or channels_last)
@@ -43,3 +57,39 @@ def make_jobs(
     ]
     missing = [entry for job in wanted for entry in job.targets if not entry.installed]
     return jobs, list(dict.fromkeys(missing))
+
+
+def reduce_command(result: Result, settings: Settings) -> str | None:
+    """The command that finds the operator at fault, if the model got far enough to have one."""
+    if result.failure is None or result.status == "unverified" or result.failure.stage == "model":
+        return None
+    usual, tolerance = Settings(), settings.tolerance
+    switches = {
+        "--channels-last": result.channels_last,
+        "--int8-io": settings.int8_io,
+        "--bgr": settings.bgr,
+        "--no-pretrained": not settings.pretrained,
+    }
+    changed = [
+        (name, getattr(settings, name))
+        for name in (
+            *("mean", "std", "samples", "system_config", "memory_mode", "vela_config"),
+            *("coreml_precision", "ios"),
+        )
+        if getattr(settings, name) != getattr(usual, name)
+    ]
+    options = [
+        *(("input_shape", shape) for shape in settings.input_shapes),
+        ("images", settings.image_folder),
+        *changed,
+        *vars(tolerance).items(),
+        ("lowering_timeout", None if settings.timeout == usual.timeout else settings.timeout),
+    ]
+    model = f"./{result.model}" if result.model.startswith("-") else result.model
+    words = ["lowerbench", "reduce", model, "-t", result.target, "--variant", result.variant]
+    words += [flag for flag, is_on in switches.items() if is_on]
+    for name, value in options:
+        if value is not None:
+            text = ",".join(map(str, value)) if isinstance(value, tuple) else value
+            words.append(f"--{name.replace('_', '-')}={text}")
+    return shlex.join(words)

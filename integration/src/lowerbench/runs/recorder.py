@@ -8,7 +8,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from lowerbench.errors import is_disk_full, printable
-from lowerbench.report import markdown, page, storage
+from lowerbench.report import markdown, page, storage, verdicts
 from lowerbench.report.format import VARIANTS, Report, Result
 from lowerbench.runs.events import Event, Planned, Progress, Rejected
 from lowerbench.runs.folder import Folder
-from lowerbench.runs.jobs import Job
+from lowerbench.runs.jobs import Handed, Job, reduce_command
 from lowerbench.runs.workers import INTERRUPTS, Ended, Task, prepare_for_toolchains, supervise
 from lowerbench.settings import Settings
 
@@ -40,20 +40,26 @@ class Outcome:
 
 
 def record(
-    jobs: Sequence[Job], settings: Settings, output: Path, arguments: Sequence[str]
+    jobs: Sequence[Job],
+    settings: Settings,
+    output: Path,
+    arguments: Sequence[str],
+    progress: Callable[[str], None],
+    *,
+    may_fork: bool = True,
 ) -> Outcome:
+    """The run behind both the command and `lowerbench.run`. Ctrl-C ends it with an `Outcome`."""
     with (
         Folder.open(output) as folder,
         tempfile.TemporaryDirectory(prefix="lowerbench-", ignore_cleanup_errors=True) as scratch,
-        stopping_once(),
     ):
-        recorder = _Recorder(folder, storage.new_report(arguments), jobs)
+        recorder = _Recorder(folder, storage.new_report(arguments), jobs, settings, progress)
         outcome = recorder.outcome
         try:
             log = folder.log("run")
             work = partial(_schedule, jobs, settings, folder, Path(scratch))
-            task = Task(None, work, log, leads_group=True)
-            _say("importing the toolchains")
+            task = Task(None, work, log, leads_group=True, is_forked=may_fork)
+            progress("importing the toolchains")
             with contextlib.closing(supervise([task])) as events:
                 for _, event in events:
                     recorder.take(event, log)
@@ -61,7 +67,6 @@ def record(
             outcome.interrupted, outcome.stopped = True, "interrupted"
         except OSError as error:
             outcome.stopped = _DISK_FULL if is_disk_full(error) else str(error)
-        _ignore_interrupts()
         recorder.finish()
     return outcome
 
@@ -76,7 +81,17 @@ def _schedule(
 
 
 class _Recorder:
-    def __init__(self, folder: Folder, report: Report, jobs: Sequence[Job]) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        report: Report,
+        jobs: Sequence[Job],
+        settings: Settings,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._settings = settings
+        self._say = progress
+        self._handed = {str(job.source) for job in jobs if isinstance(job.source, Handed)}
         self.outcome = Outcome(report)
         self._folder = folder
         self._targets = list(dict.fromkeys(entry.name for job in jobs for entry in job.targets))
@@ -91,7 +106,7 @@ class _Recorder:
                 self._models = list(event.models)
                 self._expected = event.results
             case Progress():
-                _say(event.text)
+                self._say(event.text)
             case Rejected():
                 self.outcome.rejections.append(event.message)
             case Result():
@@ -109,16 +124,22 @@ class _Recorder:
             VARIANTS.index(result.variant),
         )
         is_new = place not in self._results
+        if result.model not in self._handed:
+            result = replace(result, reduce_command=reduce_command(result, self._settings))
         self._results[place] = result
         if time.monotonic() - self._saved > _SAVE_INTERVAL_SECONDS:
             self._save(complete=False)
         if is_new:
             count = f"[{len(self._results)}/{self._expected}]"
-            _say(f"{count} {result.model} on {result.target}, {result.variant}: {result.status}")
+            self._say(
+                f"{count} {result.model} on {result.target}, {result.variant}: {result.status}"
+            )
 
     def _save(self, complete: bool) -> None:
         results = tuple(result for _, result in sorted(self._results.items()))
-        self.outcome.report = replace(self.outcome.report, complete=complete, results=results)
+        report = replace(self.outcome.report, complete=complete, results=results)
+        misses = verdicts.misses([report], self._settings.thresholds)
+        self.outcome.report = replace(report, misses=tuple(misses))
         self._folder.write_report("report.json", storage.encode(self.outcome.report))
         self._saved = time.monotonic()
 
@@ -137,7 +158,7 @@ class _Recorder:
             outcome.stopped = outcome.stopped or f"cannot write the report: {error.strerror}"
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     # Progress that cannot be shown is no reason to lose the run.
     with contextlib.suppress(OSError):
         print(printable(text), file=sys.stderr, flush=True)

@@ -7,6 +7,7 @@ scheduler ─┬─ model: load, run eagerly, export ─┬─ trial: one target
 
 import contextlib
 import gc
+import itertools
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,17 +18,19 @@ from pathlib import Path
 import msgspec
 import torch
 
+from lowerbench.checks import costs, verdict
 from lowerbench.errors import BadInputError, cause_at_users_line, is_out_of_memory
 from lowerbench.execution import timing
 from lowerbench.execution.runtime import away_from_forks
+from lowerbench.models import handed, loading
 from lowerbench.models import subject as subjects
 from lowerbench.models.samples import require_readable_images
 from lowerbench.models.sources import Source
-from lowerbench.report.format import VARIANTS, Failure, Result
+from lowerbench.report.format import VARIANTS, Failure, Result, Variant
 from lowerbench.runs.events import Entered, Event, Planned, Progress, Rejected, Stage
 from lowerbench.runs.folder import Folder, file_stem
-from lowerbench.runs.jobs import Job
-from lowerbench.runs.trial import Trial, run_trials, stop_if_disk_full, stopped_at
+from lowerbench.runs.jobs import Handed, Job
+from lowerbench.runs.trial import Trial, has_same_bytes, run_trials, stop_if_disk_full, stopped_at
 from lowerbench.runs.workers import Clock, Ended, Task, supervise
 from lowerbench.settings import Settings
 from lowerbench.targets.base import Target
@@ -53,12 +56,12 @@ def schedule(
         return
     yield Planned(
         tuple(str(job.source) for job in jobs),
-        sum(len(job.targets) for job in jobs) * len(VARIANTS),
+        sum(len(job.targets) for job in jobs) * len(_variants(settings)),
     )
     to_time = defaultdict(list)
     for event in scheduler.lower(jobs):
         yield event
-        if isinstance(event, Result) and scheduler.can_time(event):
+        if isinstance(event, Result) and event.accuracy:
             to_time[event.model, event.target].append(event)
     for results in to_time.values():
         yield from scheduler.time(sorted(results, key=lambda r: VARIANTS.index(r.variant)))
@@ -77,7 +80,7 @@ class _Scheduler:
         for job in jobs:
             source = job.source
             if source.path is None:
-                found = subjects.members(source)
+                found = loading.members(source, self.settings)
             elif len(jobs) == 1 and not source.name:
                 found = [source]  # Loading it comes next anyway.
             else:
@@ -88,9 +91,9 @@ class _Scheduler:
     def _members_in_worker(self, source: Source) -> list[Source]:
         def work() -> Iterator[list[Source] | Rejected]:
             try:
-                yield subjects.members(source)
+                yield loading.members(source, self.settings)
             except (Exception, SystemExit) as error:
-                yield _rejection(source, error)
+                yield rejection_of(source, error)
 
         task = Task(source, work, self.folder.log(file_stem(str(source))))
         events = supervise([task], timeout=self.settings.timeout)
@@ -106,7 +109,7 @@ class _Scheduler:
         logs = {job: self.folder.log(file_stem(str(job.source))) for job in jobs}
         width = self.settings.jobs // lanes
         tasks = (Task(job, partial(self._model, job, width), logs[job]) for job in jobs)
-        owed = {job: {(r.target, r.variant): r for r in _blank_results(job)} for job in jobs}
+        owed = {job: {(r.target, r.variant): r for r in self._blanks(job)} for job in jobs}
         stages: dict[Job, Stage] = dict.fromkeys(jobs, "model")
         failures: dict[Job, Failure] = {}
         for job, message in supervise(tasks, jobs=lanes, timeout=self.settings.timeout):
@@ -121,7 +124,7 @@ class _Scheduler:
                     for blank in owed.pop(job).values():
                         self.folder.pte(blank.model, blank.target, blank.variant)  # A stale one.
                         blank = msgspec.structs.replace(blank, log=self.folder.relative(logs[job]))
-                        yield stopped_at(blank, failure.stage, failure.cause)
+                        yield stopped_at(blank, failure)
                 case _:
                     if isinstance(message, Result):
                         del owed[job][message.target, message.variant]
@@ -134,28 +137,32 @@ class _Scheduler:
         yield Progress(f"exporting {job.source}")
         settings = replace(self.settings, channels_last=job.channels_last)
         try:
-            model = subjects.load(job.source, settings)
+            is_handed = isinstance(job.source, Handed)
+            model = (handed if is_handed else loading).load(job.source, settings)
             samples, eager = subjects.run_eagerly(model, settings)
         except (Exception, SystemExit) as error:
-            rejection = _rejection(job.source, error)
+            rejection = rejection_of(job.source, error)
             # One bad member does not make a whole suite bad input.
             is_result = job.source.member is not None or is_out_of_memory(error)
             yield Failure(stage="model", cause=rejection.message) if is_result else rejection
             return
         yield Entered("export")
         try:
-            program = subjects.export(model, samples[0], settings)
+            subject = subjects.export(model, samples, eager, settings)
         except Exception as error:
             traceback.print_exc()
             yield Failure(stage="export", cause=cause_at_users_line(error))
             return
         yield Entered("lower")
         yield Clock.STOP
-        yield from self._trials(job, subjects.Subject(program, samples, eager), model.notes, width)
+        yield from self._trials(job, subject, model.notes, width)
 
     def _trials(
         self, job: Job, subject: subjects.Subject, notes: Sequence[str], width: int
     ) -> Iterator[Result]:
+        stocks: dict[str, Result] = {}
+        waiting: dict[str, Result] = {}
+
         def prepare(blank: Result) -> tuple[Trial, Path]:
             names = blank.target, blank.variant
             pte = self.folder.pte(blank.model, *names)
@@ -163,28 +170,58 @@ class _Scheduler:
             result = msgspec.structs.replace(
                 blank, log=self.folder.relative(log), notes=tuple(notes)
             )
-            target = self.targets[blank.target]
-            return Trial(subject, target, result, pte, self._arguments(blank)), log
+            target, stock = self.targets[blank.target], stocks.get(blank.target)
+            return Trial(subject, target, result, pte, self._workload(blank), stock), log
 
-        trials = map(prepare, _blank_results(job))
-        return run_trials(trials, jobs=width, timeout=self.settings.timeout)
+        trials = map(prepare, self._blanks(job))
+        for result in run_trials(trials, jobs=width, timeout=self.settings.timeout):
+            target = result.target
+            if result.variant == "stock":
+                stocks[target] = result
+                yield result
+            elif self.settings.stock:
+                waiting[target] = result
+            else:
+                yield result
+            # With several jobs, the fixed variant may end first.
+            if target in stocks and target in waiting:
+                stock, fixed = stocks[target], waiting.pop(target)
+                is_same = has_same_bytes(self.folder.path, stock, fixed)
+                fixed = msgspec.structs.replace(fixed, same_as_stock=is_same)
+                yield verdict.against_stock(stock, fixed)
 
-    def can_time(self, result: Result) -> bool:
-        return result.accuracy is not None and self._arguments(result).exists()
+    def _blanks(self, job: Job) -> list[Result]:
+        return [
+            Result(
+                model=str(job.source),
+                target=entry.name,
+                variant=variant,
+                status="lower_failed",
+                pte=None,
+                channels_last=job.channels_last,
+            )
+            for entry in job.targets
+            for variant in _variants(self.settings)
+        ]
 
-    def _arguments(self, result: Result) -> Path:
+    def _workload(self, result: Result) -> Path:
         return self.scratch / f"{file_stem(result.model)}.{result.target}.{result.variant}.pt"
 
     def time(self, results: Sequence[Result]) -> Iterator[Event]:
+        """The variants of one model on one target, stock first. Equal programs share one timing."""
+        distinct = [result for result in results if not result.same_as_stock]
+        programs = [(self.folder.path / str(r.pte), self._workload(r)) for r in distinct]
+        if not programs or not all(workload.exists() for _, workload in programs):
+            return
         model, target = results[0].model, self.targets[results[0].target]
         yield Progress(f"timing {model} on {target.entry.name}")
-        programs = [(self.folder.path / str(r.pte), self._arguments(r)) for r in results]
 
         def work() -> Iterator[Result]:
-            kind = target.latency_kind()
-            latencies = away_from_forks(timing.measure, programs, self.settings.threads, kind)
-            for result, latency in zip(results, latencies, strict=True):
-                yield msgspec.structs.replace(result, latency=latency)
+            kind = str(target.latency_kind())
+            times = away_from_forks(timing.measure, programs, self.settings.threads, kind)
+            for result, (latency, steps) in zip(results, itertools.cycle(times), strict=False):
+                timed = msgspec.structs.replace(result, latency=latency)
+                yield costs.with_profile(timed, kind, steps) if steps else timed
 
         task = Task(model, work, self.folder.log(file_stem(model), target.entry.name, "timing"))
         for _, message in supervise([task], timeout=self.settings.timeout):
@@ -195,22 +232,11 @@ class _Scheduler:
                 yield from (msgspec.structs.replace(r, notes=(*r.notes, note)) for r in results)
 
 
-def _blank_results(job: Job) -> list[Result]:
-    return [
-        Result(
-            model=str(job.source),
-            target=entry.name,
-            variant=variant,
-            status="lower_failed",
-            pte=None,
-            channels_last=job.channels_last,
-        )
-        for entry in job.targets
-        for variant in VARIANTS
-    ]
+def _variants(settings: Settings) -> tuple[Variant, ...]:
+    return VARIANTS if settings.stock else ("fixed",)
 
 
-def _rejection(source: Source, error: BaseException) -> Rejected:
+def rejection_of(source: Source, error: BaseException) -> Rejected:
     traceback.print_exc()
     if isinstance(error, SystemExit):
         cause = f"the script exits ({error.code}) when it is imported"

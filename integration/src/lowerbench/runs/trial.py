@@ -2,31 +2,33 @@
 
 import contextlib
 import errno
+import filecmp
 import tempfile
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.exir import ExecutorchProgramManager
-from executorch.exir.schema import ExecutionPlan
 from msgspec.structs import replace
-from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import core_dimorder
-from lowerbench.checks import accuracy, delegation
-from lowerbench.errors import UnverifiableError, native_complaint
-from lowerbench.execution import runtime
+from lowerbench.checks import blame, costs, delegation, signature, verdict
+from lowerbench.errors import NativeError, UnverifiableError, is_disk_full, native_complaint
+from lowerbench.execution import profiler, runtime
 from lowerbench.execution.relay import Relay
-from lowerbench.models.model import call_each, evaluate, restoring_buffers
-from lowerbench.models.subject import Subject, export_like
-from lowerbench.report.format import Accuracy, Failure, Finding, Result, Status
+from lowerbench.execution.timing import Workload
+from lowerbench.models.model import Observed
+from lowerbench.models.subject import Subject
+from lowerbench.report.format import Failure, Finding, Result, Status
 from lowerbench.runs.events import Entered, Stage
 from lowerbench.runs.folder import write_atomically
 from lowerbench.runs.workers import Ended, Task, supervise
+from lowerbench.targets import quantizing
 from lowerbench.targets.base import Target
+from lowerbench.targets.int8_io import Boundary
+from lowerbench.targets.quantizing import Prepared
 
 _STATUS_IF_STOPPED: dict[str, Status] = {
     "inspect": "unverified",
@@ -36,9 +38,9 @@ _STATUS_IF_STOPPED: dict[str, Status] = {
 }
 
 
-def stopped_at(result: Result, stage: str, cause: str) -> Result:
-    status = _STATUS_IF_STOPPED.get(stage, "lower_failed")
-    return replace(result, status=status, failure=Failure(stage=stage, cause=cause))
+def stopped_at(result: Result, failure: Failure) -> Result:
+    status = _STATUS_IF_STOPPED.get(failure.stage, "lower_failed")
+    return replace(result, status=status, failure=failure)
 
 
 def run_trials(
@@ -65,7 +67,7 @@ def _cut_short(last: Entered, ended: Ended, log: Path) -> Result:
     cause = ended.cause
     if ended.native is not None and (complaint := native_complaint(log)):
         cause = f"{complaint} ({ended.native})" if ended.native else complaint
-    return stopped_at(last.so_far, last.stage, cause)
+    return stopped_at(last.so_far, Failure(stage=last.stage, cause=cause))
 
 
 def stop_if_disk_full(ended: Ended) -> None:
@@ -73,8 +75,15 @@ def stop_if_disk_full(ended: Ended) -> None:
         raise OSError(errno.ENOSPC, "the disk is full")
 
 
+def has_same_bytes(folder: Path, one: Result, other: Result) -> bool:
+    return bool(one.pte and other.pte and filecmp.cmp(folder / one.pte, folder / other.pte, False))
+
+
 class Trial:
-    """If the program can be timed here, the arguments to do so with go in `arguments_file`."""
+    """If the program can be timed here, what that needs is saved as `workload`.
+
+    If it has the same bytes as that of `stock`, it takes that verdict and is not run again.
+    """
 
     def __init__(
         self,
@@ -82,15 +91,16 @@ class Trial:
         target: Target,
         result: Result,
         pte: Path,
-        arguments_file: Path | None = None,
+        workload: Path | None = None,
+        stock: Result | None = None,
     ) -> None:
         self._subject = subject
         self._target = target
         self._result = result
         self._pte = pte
-        self._fixed = result.variant == "fixed"
-        self._arguments_file = arguments_file
-        self._quantized: accuracy.Outputs | None = None
+        self._workload = workload
+        self._stock = stock
+        self._stage: Stage = "lower"
 
     @property
     def result(self) -> Result:
@@ -103,122 +113,126 @@ class Trial:
             try:
                 yield from self._stages()
             except UnverifiableError as error:
-                yield stopped_at(self._result, "compare", str(error))
+                yield stopped_at(self._result, Failure(stage="compare", cause=str(error)))
+            except Exception as error:
+                if isinstance(error, NativeError) or is_disk_full(error):
+                    raise
+                traceback.print_exc()
+                yield stopped_at(self._result, blame.failure(self._stage, error))
 
     def _stages(self) -> Iterator[Entered | Result]:
-        target, program = self._target, self._subject.program
-        findings: list[core_dimorder.Finding] = []
-        if target.entry.quantized and not self._subject.is_quantized:
-            yield self._stage("quantize")
-            program, findings = self._quantize()
-            self._record(findings)
+        subject, target, fixed = self._subject, self._target, self._result.variant == "fixed"
+        prepared = Prepared(subject.program, None, Boundary())
+        if target.entry.quantized or subject.recipe.quantizer:
+            yield self._enter("quantize")
+        quantizer = quantizing.choose_quantizer(subject, target, fixed)
+        if quantizer or (subject.is_quantized and target.settings.int8_io):
+            prepared = quantizing.quantize(subject, target, quantizer)
+        elif target.settings.int8_io:
+            self._note(f"--int8-io has no effect on {target.entry.name}, which computes in floats.")
+        findings: list[core_dimorder.Finding] = list(getattr(quantizer, "findings", ()))
+        self._record(findings)
 
-        yield self._stage("lower")
-        lowered, later = target.lower(program, self._fixed)
-        pte = lowered.buffer
+        yield self._enter("lower")
+        lowered, later = target.lower(prepared.program, fixed, subject.recipe)
         self._record(later)
 
-        yield self._stage("write")
-        write_atomically(self._pte, pte)
+        yield self._enter("write")
+        write_atomically(self._pte, lowered.buffer)
         self._update(pte=self._pte.name)
 
-        yield self._stage("inspect")
-        self._inspect(lowered, [*findings, *later])
+        yield self._enter("inspect")
+        self._inspect(lowered, prepared.boundary, [*findings, *later])
 
-        yield self._stage("load")
-        breaches = target.check_load_rules(pte)
+        yield self._enter("load")
+        breaches = target.check_load_rules(lowered.buffer)
         self._record(breaches)
-        if violation := next((found for found in breaches if found.kind == "violation"), None):
-            yield stopped_at(self._result, "load", f"{violation.operator}: {violation.reason}")
-            return
-        plan = lowered.executorch_program.execution_plan[0]
-        calls = [runtime.bind(plan, call.leaves()) for call in self._subject.compared]
-        threads = target.settings.threads
-        if (emulators := target.emulators(lowered)) is not None:
-            relay = Relay(lowered, emulators)
-            yield self._stage("run")
-            outputs = [relay(arguments) for arguments in calls]
+        stock = self._stock
+        if found := next((found for found in breaches if found.kind == "violation"), None):
+            cause = f"{found.operator}: {found.reason}"
+            yield stopped_at(self._result, Failure(stage="load", cause=cause, origin=found.rule))
+        elif stock and has_same_bytes(self._pte.parent, stock, self._result):
+            shared = ("status", "failure", "accuracy", "log")
+            yield replace(self._result, **{name: getattr(stock, name) for name in shared})
         else:
-            runtime.away_from_forks(runtime.try_loading, pte, threads)
-            yield self._stage("run")
-            if self._arguments_file and target.settings.latency and target.latency_kind():
-                torch.save(calls[0], self._arguments_file)
-            outputs = runtime.away_from_forks(runtime.execute, pte, threads, calls)
-
-        yield self._stage("compare")
-        # Inputs that the model changes in place come first among the program's outputs.
-        specs = lowered.exported_program().graph_signature.output_specs
-        skip = len(plan.outputs) - sum(spec.kind == OutputKind.USER_OUTPUT for spec in specs)
-        self._note_layouts(plan, skip)
-        checked_on = target.emulated_on if emulators else "the ExecuTorch runtime"
-        yield self._judge([flat[skip:] for flat in outputs], checked_on)
-
-    def _quantize(self) -> tuple[ExportedProgram, list[core_dimorder.Finding]]:
-        subject = self._subject
-        quantizer = self._target.quantizer(self._fixed)
-        # The guards are a submodule, which Arm's passes cannot trace.
-        module = subject.program.module(check_guards=False)
-        # Taken before there are observers, whose buffers must keep what they see.
-        with restoring_buffers(module):
-            observed = prepare_pt2e(module, quantizer)
-            call_each(observed, subject.samples)
-        quantized = convert_pt2e(observed)
-        self._quantized = evaluate(quantized, subject.compared)
-        program = export_like(subject.program, quantized, subject.samples[0])
-        return program, list(getattr(quantizer, "findings", ()))
+            yield from self._check(lowered, prepared)
 
     def _inspect(
-        self, lowered: ExecutorchProgramManager, findings: Sequence[core_dimorder.Finding]
+        self,
+        lowered: ExecutorchProgramManager,
+        boundary: Boundary,
+        findings: Sequence[core_dimorder.Finding],
     ) -> None:
-        has_backend = type(self._target).partitioner is not Target.partitioner
-        cost, estimate = self._target.cost(lowered)
-        arenas = lowered.executorch_program.execution_plan[0].non_const_buffer_sizes
+        target, plan = self._target, lowered.executorch_program.execution_plan[0]
+        has_backend = type(target).partitioner is not Target.partitioner
+        cost, estimate = target.cost(lowered)
+        planned = sum(plan.non_const_buffer_sizes)
+        cost = replace(cost, pte_bytes=len(lowered.buffer), planned_bytes=planned)
+        memory, warnings = target.memory(lowered, cost)
         self._update(
             delegation=delegation.describe(lowered.exported_program(), findings, has_backend),
-            cost=replace(cost, pte_bytes=len(lowered.buffer), planned_bytes=sum(arenas)),
+            signature=signature.describe(lowered, boundary),
+            cost=cost,
+            memory=memory,
             latency=estimate,
         )
-
-    def _note_layouts(self, plan: ExecutionPlan, skip: int) -> None:
+        if steps := target.estimated_steps(lowered):
+            self._result = costs.with_profile(self._result, "estimated", steps)
         inputs = [plan.values[index].val for index in plan.inputs]
-        outputs = [plan.values[index].val for index in plan.outputs[skip:]]
-        self._update(
-            notes=(
-                *self._result.notes,
-                *runtime.layout_notes("input", inputs, self._subject.samples[0].leaves()),
-                *runtime.layout_notes("output", outputs, self._subject.eager[0]),
-            )
+        outputs = [plan.values[index].val for index in plan.outputs]
+        del outputs[: len(signature.written_inputs(lowered))]
+        self._note(
+            *warnings,
+            *costs.boundary_advice(self._result),
+            *runtime.layout_notes("input", inputs, self._subject.example.leaves()),
+            *runtime.layout_notes("output", outputs, self._subject.eager[0].outputs),
         )
 
-    def _judge(self, outputs: accuracy.Outputs, checked_on: str) -> Result:
-        eager, tolerance = self._subject.eager, self._target.settings.tolerance
-        precision = "int8" if self._subject.is_quantized else self._target.precision
-        if self._quantized is None:
-            verdict = accuracy.compare(outputs, eager, precision, tolerance)
-            fault, against_quantized = verdict.fault, None
+    def _check(
+        self, lowered: ExecutorchProgramManager, prepared: Prepared
+    ) -> Iterator[Entered | Result]:
+        target, boundary, settings = self._target, prepared.boundary, self._target.settings
+        plan = lowered.executorch_program.execution_plan[0]
+        calls = [runtime.bind(plan, boundary.encode(c).leaves()) for c in self._subject.compared]
+        if (emulators := target.emulators(lowered)) is not None:
+            relay = Relay(lowered, emulators)
+            yield self._enter("run")
+            outputs = [relay(arguments) for arguments in calls]
         else:
-            # Eager counts too: a quantizer that broke the model would break both sides alike.
-            near = accuracy.compare(outputs, self._quantized, precision, tolerance, eager)
-            verdict = accuracy.compare(outputs, eager, "quantized")
-            against_quantized = near.difference
-            fault = near.fault and f"against the quantized module, {near.fault}"
-            if verdict.fault and not fault:
-                fault = f"quantization loses the result: against eager, {verdict.fault}"
-        return replace(
-            self._result,
-            status="mismatch" if fault else "ok",
-            failure=Failure(stage="compare", cause=fault) if fault else None,
-            accuracy=Accuracy(
-                checked_on=checked_on,
-                samples=len(outputs),
-                eager=verdict.difference,
-                quantized=against_quantized,
-            ),
-        )
+            runtime.away_from_forks(runtime.try_loading, lowered.buffer, settings.threads)
+            yield self._enter("run")
+            if self._workload and settings.latency and target.latency_kind():
+                sites = profiler.sites(lowered.exported_program())
+                torch.save(Workload(calls[0], sites), self._workload)
+            outputs = runtime.away_from_forks(
+                runtime.execute, lowered.buffer, settings.threads, calls
+            )
 
-    def _stage(self, stage: Stage) -> Entered:
+        yield self._enter("compare")
+        written = signature.written_inputs(lowered)
+        actual = [
+            Observed(boundary.decode(flat[len(written) :]), dict(zip(written, flat, strict=False)))
+            for flat in outputs
+        ]
+        accuracy, failure = verdict.judge(
+            self._subject,
+            actual,
+            target.precision,
+            settings.tolerance,
+            prepared.quantized,
+            checked_on=target.emulated_on if emulators else "the ExecuTorch runtime",
+            is_emulated=bool(emulators),
+        )
+        status = "mismatch" if failure else "ok"
+        yield replace(self._result, status=status, failure=failure, accuracy=accuracy)
+
+    def _enter(self, stage: Stage) -> Entered:
         print(f"== lowerbench: {stage}")
+        self._stage = stage
         return Entered(stage, self._result)
+
+    def _note(self, *notes: str) -> None:
+        self._update(notes=(*self._result.notes, *notes))
 
     def _record(self, findings: Sequence[core_dimorder.Finding]) -> None:
         fields = Finding.__struct_fields__

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import faulthandler
 import os
+import pickle
 import signal
 import sys
 import sysconfig
@@ -42,12 +43,17 @@ class Clock(Enum):
 
 @dataclass(frozen=True)
 class Task(Generic[Key, Message]):
-    """Only the outermost task `leads_group`, so that one signal reaches all the workers below."""
+    """Only the outermost task `leads_group`, so that one signal reaches all the workers below.
+
+    A fork is unsafe in a process with threads. Unless the task `is_forked`, it is pickled, and gets
+    a new interpreter.
+    """
 
     key: Key
     work: Callable[[], Iterable[Message | Clock]]
     log: Path
     leads_group: bool = False
+    is_forked: bool = True
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,7 @@ class _Worker(Generic[Key, Message]):
         self._exit_code: int | None = None
         sys.stdout.flush()
         sys.stderr.flush()
-        self._pid = os.fork()
+        self._pid = os.fork() if task.is_forked else _spawn(task, sender)
         if self._pid == 0:
             self.pipe.close()
             _serve(task, sender)
@@ -151,6 +157,28 @@ class _Worker(Generic[Key, Message]):
             pid, status = os.waitpid(self._pid, options)
             if pid:
                 self._exit_code = os.waitstatus_to_exitcode(status)
+
+
+def _spawn(task: Task[Key, Message], sender: Connection) -> int:
+    """Not multiprocessing's spawn, which would run the caller's main script again."""
+    with tempfile.TemporaryFile() as file:
+        pickle.dump(task, file)
+        file.seek(0)
+        # The pipe takes the place of the output, which the worker sends to its log at once.
+        return os.posix_spawn(
+            sys.executable,
+            [sys.executable, "-P", "-c", f"from {__name__} import serve_pickled; serve_pickled()"],
+            os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(p).absolute()) for p in sys.path)},
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, file.fileno(), 0),
+                (os.POSIX_SPAWN_DUP2, sender.fileno(), 1),
+            ],
+        )
+
+
+def serve_pickled() -> NoReturn:
+    sender = Connection(os.dup(1), readable=False)
+    _serve(pickle.load(sys.stdin.buffer), sender)
 
 
 def _serve(task: Task[Key, Message], sender: Connection) -> NoReturn:

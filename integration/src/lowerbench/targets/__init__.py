@@ -1,14 +1,14 @@
 """The catalogue of targets. It imports no toolchain until a target is opened."""
 
 import importlib
-import importlib.util
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from lowerbench.errors import BadInputError, unknown
 from lowerbench.settings import Settings
-from lowerbench.targets.install import install_command
+from lowerbench.targets import toolchains
+from lowerbench.targets.toolchains import Obstacle
 
 if TYPE_CHECKING:
     from lowerbench.targets.base import Target
@@ -25,16 +25,23 @@ class Entry:
     implementation: str
     summary: str
     add_on: str = ""
+    toolchain: Callable[[], Obstacle | None] | None = None
     quantized: bool = False
     macs: tuple[int, ...] = ()
 
-    @property
-    def installed(self) -> bool:
-        return not self.add_on or bool(importlib.util.find_spec(self.add_on.replace("-", "_")))
+    def obstacle(self) -> Obstacle | None:
+        """What keeps this target from working here."""
+        missing = toolchains.add_on(self.add_on) if self.add_on else None
+        return missing or (self.toolchain() if self.toolchain else None)
 
     @property
-    def how_to_install(self) -> str:
-        return f"{self.name} needs {self.add_on}. Install it with: {install_command(self.add_on)}"
+    def installed(self) -> bool:
+        return self.obstacle() is None
+
+    @property
+    def why_not(self) -> str:
+        obstacle = self.obstacle()
+        return f"{self.name}: {obstacle.brief}. {obstacle.advice}" if obstacle else ""
 
     def open(self, settings: Settings) -> "Target":
         module, _, name = self.implementation.partition(".")
@@ -46,21 +53,25 @@ class Entry:
 
 def _ethos(name: str, *macs: int) -> Entry:
     summary = f"int8, compiled by Vela; MACs: {', '.join(map(str, macs))}"
-    return Entry(name, "ethos_u.EthosU", summary, "arm-flip", quantized=True, macs=macs)
+    return Entry(
+        name, "ethos_u.EthosU", summary, "arm-flip", toolchains.vela, quantized=True, macs=macs
+    )
 
+
+_TOSA, _VGF = ("arm-flip", toolchains.tosa), ("arm-flip", toolchains.vgf)
 
 CATALOGUE = (
     Entry("portable", "base.Target", "fp32 on the CPU kernels, with no delegate"),
     Entry("xnnpack", "xnnpack.Xnnpack", "fp32 on XNNPACK"),
     Entry("xnnpack-int8", "xnnpack.Xnnpack", "int8 on XNNPACK", quantized=True),
-    Entry("coreml", "coreml.CoreML", "fp16 on Core ML", "coreml-padfix"),
-    Entry("tosa-fp", "tosa.Tosa", "TOSA 1.0, floating-point profile", "arm-flip"),
-    Entry("tosa-int", "tosa.Tosa", "TOSA 1.0, integer profile", "arm-flip", quantized=True),
+    Entry("coreml", "coreml.CoreML", "fp16 on Core ML", "coreml-padfix", toolchains.coremltools),
+    Entry("tosa-fp", "tosa.Tosa", "TOSA 1.0, floating-point profile", *_TOSA),
+    Entry("tosa-int", "tosa.Tosa", "TOSA 1.0, integer profile", *_TOSA, quantized=True),
     _ethos("ethos-u55", 128, 32, 64, 256),
     _ethos("ethos-u65", 256, 512),
     _ethos("ethos-u85", 256, 128, 512, 1024, 2048),
-    Entry("vgf", "vgf.Vgf", "fp32 on Vulkan's ML extensions", "arm-flip"),
-    Entry("vgf-int8", "vgf.Vgf", "int8 on Vulkan's ML extensions", "arm-flip", quantized=True),
+    Entry("vgf", "vgf.Vgf", "fp32 on Vulkan's ML extensions", *_VGF),
+    Entry("vgf-int8", "vgf.Vgf", "int8 on Vulkan's ML extensions", *_VGF, quantized=True),
 )
 
 BY_NAME = {entry.name: entry for entry in CATALOGUE} | {
@@ -86,5 +97,5 @@ def select(options: Iterable[str]) -> tuple[Entry, ...]:
             raise unknown("target", typed, BY_NAME, "`lowerbench targets` lists them.")
     for entry in chosen:
         if not entry.installed:
-            raise BadInputError(entry.how_to_install)
+            raise BadInputError(entry.why_not)
     return tuple(dict.fromkeys(chosen))

@@ -1,6 +1,7 @@
 """What a target is: how to quantize, lower, execute and cost a model for it."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ import core_dimorder
 from core_dimorder import Finding
 from lowerbench.checks.delegation import REASON
 from lowerbench.execution.relay import Emulator
-from lowerbench.report.format import Cost, Latency
+from lowerbench.models.model import Recipe
+from lowerbench.report.format import Cost, Latency, Memory, Timed
 from lowerbench.settings import Settings
 from lowerbench.targets import Entry
 
@@ -28,6 +30,8 @@ class Target:
 
     # What computes the delegates' numbers when `emulators` gives any.
     emulated_on = ""
+    # Whether a delegate can read uint8 as a quantized type.
+    takes_uint8 = False
 
     def __init__(self, entry: Entry, settings: Settings) -> None:
         self.entry = entry
@@ -51,17 +55,30 @@ class Target:
         return None
 
     def lower(
-        self, program: ExportedProgram, fixed: bool
+        self, program: ExportedProgram, fixed: bool, recipe: Recipe | None = None
     ) -> tuple[ExecutorchProgramManager, list[Finding]]:
-        library = core_dimorder if fixed else exir
-        partitioner = self.partitioner(fixed)
+        library, recipe = core_dimorder if fixed else exir, recipe or Recipe()
+        partitioners = [self._watch(one) for one in self.partitioners_for(fixed, recipe)]
         edge = library.to_edge_transform_and_lower(
             program,
-            partitioner=[partitioner] if partitioner else None,
+            transform_passes=recipe.passes(self.entry.name) if recipe.passes else None,
+            partitioner=partitioners or None,
             compile_config=self.edge_config(),
         )
         lowered = self.emit(edge)
-        return lowered, [*getattr(partitioner, "findings", ()), *getattr(edge, "findings", ())]
+        return lowered, [f for part in (*partitioners, edge) for f in getattr(part, "findings", ())]
+
+    def partitioners_for(self, fixed: bool, recipe: Recipe) -> list[Partitioner]:
+        usual = self.partitioner(fixed)
+        own = recipe.partitioner(self.entry.name, usual) if recipe.partitioner else None
+        chosen = usual if own is None else own
+        return list(chosen) if isinstance(chosen, list | tuple) else [chosen] if chosen else []
+
+    def _watch(self, partitioner: Partitioner) -> Partitioner:
+        """A copy, of a subclass that reports to the bench. A recipe gives only instances."""
+        watched = copy.copy(partitioner)
+        watched.__class__ = self.watching(type(partitioner))
+        return watched
 
     def emit(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
         return edge.to_executorch()
@@ -69,6 +86,16 @@ class Target:
     def cost(self, lowered: ExecutorchProgramManager) -> tuple[Cost, Latency | None]:
         """The figures that only this target has, and an estimate of latency if it has one."""
         return Cost(), None
+
+    def memory(self, lowered: ExecutorchProgramManager, cost: Cost) -> tuple[Memory, list[str]]:
+        """What the device needs in all, and any warnings about it."""
+        has_delegates = bool(lowered.executorch_program.execution_plan[0].delegates)
+        sram, flash = cost.planned_bytes or 0, cost.pte_bytes or 0
+        return Memory(sram_bytes=sram, flash_bytes=flash, at_least=has_delegates), []
+
+    def estimated_steps(self, lowered: ExecutorchProgramManager) -> list[Timed]:
+        """The compiler's estimate for each layer, in the order of execution, if it gives any."""
+        return []
 
     def check_load_rules(self, pte: bytes) -> list[Finding]:
         """A finding of the kind `violation` means that the device would not load the program."""
@@ -89,7 +116,7 @@ class Target:
         """Wraps `partition()`. Afterwards, the mapping says why nodes were not taken."""
         yield {}
 
-    def explaining(self, partitioner: type[Any]) -> type[Any]:
+    def watching(self, partitioner: type[Any]) -> type[Any]:
         """A subclass of `partitioner` that notes on each node why it was rejected."""
         target = self
 

@@ -39,7 +39,7 @@ class CoreML(Target):
             minimum_deployment_target=ct.target[f"iOS{self.settings.ios}"],
         )
         library = coreml_padfix if fixed else stock
-        return self.explaining(library.CoreMLPartitioner)(compile_specs=specs)
+        return library.CoreMLPartitioner(compile_specs=specs)
 
     @contextlib.contextmanager
     def rejections(

@@ -1,25 +1,31 @@
 """Ethos-U NPUs, lowered as Arm's own compiler script does it, with Vela's estimates."""
 
-import configparser
-import csv
 import shutil
-from importlib import resources
-from pathlib import Path
+from collections import Counter
+from collections.abc import Sequence
 from typing import ClassVar
 
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.quantizer import EthosUQuantizer
 from executorch.backends.cortex_m.passes.replace_quant_nodes_pass import ReplaceQuantNodesPass
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 
 import arm_flip
 from core_dimorder import Finding
-from lowerbench.errors import BadInputError, NativeError, innermost, unknown
-from lowerbench.report.format import Cost, Latency
+from lowerbench._upstream import ARM_DEBUG_KEY, ARM_FLAGS_KEY
+from lowerbench.errors import NativeError, innermost
+from lowerbench.models.model import Recipe
+from lowerbench.report.format import Cost, Latency, Memory, Timed
+from lowerbench.report.units import binary_size
 from lowerbench.settings import Settings
-from lowerbench.targets import Entry
+from lowerbench.targets import Entry, vela
 from lowerbench.targets.tosa import Tosa
+
+# Corstone-300, for which Arm's compiler script limits the scratch.
+_DEFAULT_U55 = ("Ethos_U55_High_End_Embedded", "Shared_Sram")
+_U55_SCRATCH = 2 * 1024 * 1024
 
 
 class EthosU(Tosa):
@@ -29,7 +35,7 @@ class EthosU(Tosa):
 
     def __init__(self, entry: Entry, settings: Settings) -> None:
         super().__init__(entry, settings)
-        _check_configuration(settings)
+        self._configuration = vela.Configuration(settings)
 
     def compile_spec(self) -> EthosUCompileSpec:
         size = f"-{self.entry.macs[0]}"
@@ -42,11 +48,23 @@ class EthosU(Tosa):
             config_ini=shutil.copyfile(own, "vela.ini") if own else None,
         )
 
+    def dump_specs(self, specs: Sequence[CompileSpec], folder: str) -> list[CompileSpec]:
+        return [
+            *(
+                CompileSpec(spec.key, spec.value + b" --verbose-performance")
+                if spec.key == ARM_FLAGS_KEY
+                else spec
+                for spec in super().dump_specs(specs, folder)
+                if spec.key != ARM_DEBUG_KEY
+            ),
+            CompileSpec(ARM_DEBUG_KEY, b"JSON"),
+        ]
+
     def lower(
-        self, program: ExportedProgram, fixed: bool
+        self, program: ExportedProgram, fixed: bool, recipe: Recipe | None = None
     ) -> tuple[ExecutorchProgramManager, list[Finding]]:
         try:
-            return super().lower(program, fixed)
+            return super().lower(program, fixed, recipe)
         except Exception as error:
             # Vela prints its error and returns, so what is raised is only that a file is missing.
             inner = innermost(error)
@@ -58,7 +76,7 @@ class EthosU(Tosa):
         return edge.transform([ReplaceQuantNodesPass()])
 
     def cost(self, lowered: ExecutorchProgramManager) -> tuple[Cost, Latency | None]:
-        summaries = [_read_summary(dump) for dump in self.dumps(lowered)]
+        summaries = [vela.summary(dump) for dump in self.dumps(lowered)]
         if not summaries:
             return Cost(), None
 
@@ -77,24 +95,35 @@ class EthosU(Tosa):
             kind="estimated", ms=1e3 * sum(column("inference_time")), cycles=cycles
         )
 
+    def memory(self, lowered: ExecutorchProgramManager, cost: Cost) -> tuple[Memory, list[str]]:
+        if not (dumps := self.dumps(lowered)):
+            return super().memory(lowered, cost)
+        system, mode = (vela.summary(dumps[0])[key] for key in ("system_config", "memory_mode"))
+        scratch, pte = max(map(vela.scratch_bytes, dumps)), cost.pte_bytes or 0
+        # The backend copies each delegate's inputs and outputs between the planned memory and the
+        # scratch, so both are live at once. The NPU reads its weights where the .pte lies.
+        used = Counter(
+            {self._configuration.area("arena", system, mode): scratch + (cost.planned_bytes or 0)}
+        )
+        if "Sram" not in used:
+            used["Sram"] = cost.sram_bytes or 0  # The NPU's cache.
+        used[self._configuration.area("const", system, mode)] += pte
+        memory = Memory(
+            sram_bytes=used["Sram"],
+            dram_bytes=used["Dram"],
+            flash_bytes=pte,
+            scratch_bytes=scratch,
+            mode=mode,
+            system_config=system,
+        )
+        is_default = (system, mode) == _DEFAULT_U55 and not self.settings.vela_config
+        if is_default and scratch > _U55_SCRATCH and self.settings.thresholds.max_sram is None:
+            return memory, [
+                "Arm's own compiler script would refuse this model: it needs "
+                f"{binary_size(scratch)} of scratch, and the default U55 has 2 MiB. Give your "
+                "device's SRAM with --max-sram."
+            ]
+        return memory, []
 
-def _read_summary(dump: Path) -> dict[str, str]:
-    with next(dump.glob("output/*_summary_*.csv")).open(newline="") as file:
-        return next(csv.DictReader(file))
-
-
-def _check_configuration(settings: Settings) -> None:
-    """Vela would find a wrong name only at the end of each lowering."""
-    source = settings.vela_config or resources.files("ethosu") / "config_files/Arm/vela.ini"
-    ini = configparser.ConfigParser()
-    try:
-        ini.read_string(source.read_text())
-    except (OSError, UnicodeError, configparser.Error) as error:
-        raise BadInputError(f"cannot read {source}: {' '.join(str(error).split())}") from None
-    for what, prefix, name in (
-        ("system config", "System_Config.", settings.system_config),
-        ("memory mode", "Memory_Mode.", settings.memory_mode),
-    ):
-        known = [part.removeprefix(prefix) for part in ini.sections() if part.startswith(prefix)]
-        if name is not None and name not in known:
-            raise unknown(what, name, known, f"Choose from {', '.join(known)}.")
+    def estimated_steps(self, lowered: ExecutorchProgramManager) -> list[Timed]:
+        return [layer for dump in self.dumps(lowered) for layer in vela.layers(dump)]

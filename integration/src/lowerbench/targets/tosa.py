@@ -29,6 +29,8 @@ from lowerbench._upstream import ARM_DUMP_KEY, unchecked_edge_config, with_rejec
 from lowerbench.checks.macs import is_dynamic
 from lowerbench.errors import UnverifiableError
 from lowerbench.execution.relay import Emulator, lowered_modules, payloads
+from lowerbench.settings import Settings
+from lowerbench.targets import Entry
 from lowerbench.targets.base import Target
 
 # NumPy has no such floats, so the reference model takes their bits.
@@ -41,10 +43,16 @@ _BITS = {
 
 class Tosa(Target):
     emulated_on = "the TOSA reference model"
+    takes_uint8 = True
 
     # Each pair is (stock, fixed).
     quantizers: ClassVar = (stock_quantizers.TOSAQuantizer, arm_flip.TOSAQuantizer)
     partitioners: ClassVar = (TOSAPartitioner, arm_flip.TOSAPartitioner)
+
+    def __init__(self, entry: Entry, settings: Settings) -> None:
+        super().__init__(entry, settings)
+        self.plain_specs: dict[str, list[CompileSpec]] = {}
+        self._dumps: dict[bytes, Path] = {}
 
     @property
     def profile(self) -> str:
@@ -61,8 +69,17 @@ class Tosa(Target):
         return quantizer
 
     def partitioner(self, fixed: bool) -> Partitioner:
-        observed = _dumping(self.explaining(with_rejections(self.partitioners[fixed])))
-        return observed(self.compile_spec())
+        return self.partitioners[fixed](self.compile_spec())
+
+    def watching(self, partitioner: type[Any]) -> type[Any]:
+        return _dumping(super().watching(with_rejections(partitioner)), self)
+
+    def dump_specs(self, specs: Sequence[CompileSpec], folder: str) -> list[CompileSpec]:
+        """`specs`, changed so that the compiler leaves what the bench reads in `folder`."""
+        return [
+            *(s for s in specs if s.key != ARM_DUMP_KEY),
+            CompileSpec(ARM_DUMP_KEY, folder.encode()),
+        ]
 
     def edge_config(self) -> EdgeCompileConfig:
         return unchecked_edge_config()
@@ -76,12 +93,11 @@ class Tosa(Target):
         reasons.update(partitioner.rejections)
 
     def emit(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
-        self._dumps: dict[bytes, Path] = {}
         for module in lowered_modules(edge.exported_program()):
-            # Taken out again, so that the .pte is the one that Arm's own script would write.
-            dump = next(spec for spec in module.compile_specs if spec.key == ARM_DUMP_KEY)
-            module.compile_specs.remove(dump)
-            self._dumps[module.processed_bytes] = Path(dump.value.decode())
+            dump = next(s.value.decode() for s in module.compile_specs if s.key == ARM_DUMP_KEY)
+            # Put back, so that the .pte is the one that Arm's own script would write.
+            module.compile_specs[:] = self.plain_specs[dump]
+            self._dumps[module.processed_bytes] = Path(dump)
         return self.prepare(edge).to_executorch(
             ExecutorchBackendConfig(extract_delegate_segments=False)
         )
@@ -107,7 +123,7 @@ class Tosa(Target):
         return None
 
 
-def _dumping(partitioner: type[Any]) -> type[Any]:
+def _dumping(partitioner: type[Any], target: Tosa) -> type[Any]:
     """A subclass that gives each delegate its own dump folder, so that none is overwritten."""
 
     class Dumping(partitioner):  # type: ignore[misc]
@@ -115,11 +131,11 @@ def _dumping(partitioner: type[Any]) -> type[Any]:
             result = super().partition(exported_program)
             for tag, spec in result.partition_tags.items():
                 # Relative, because Vela's command line is split at spaces.
-                Path(tag).mkdir(exist_ok=True)
-                dump = CompileSpec(ARM_DUMP_KEY, tag.encode())
-                result.partition_tags[tag] = spec._replace(
-                    compile_specs=[*spec.compile_specs, dump]
-                )
+                folder = f"delegate{len(target.plain_specs)}"
+                Path(folder).mkdir(exist_ok=True)
+                target.plain_specs[folder] = list(spec.compile_specs)
+                specs = target.dump_specs(spec.compile_specs, folder)
+                result.partition_tags[tag] = spec._replace(compile_specs=specs)
             return result
 
     return Dumping

@@ -29,7 +29,7 @@ class Xnnpack(Target):
         return XNNPACKQuantizer().set_global(get_symmetric_quantization_config(is_per_channel=True))
 
     def partitioner(self, fixed: bool) -> Partitioner:
-        return self.explaining(XnnpackPartitioner)()
+        return XnnpackPartitioner()
 
     @contextlib.contextmanager
     def rejections(

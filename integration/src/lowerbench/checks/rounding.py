@@ -1,0 +1,94 @@
+"""Learn how far rounding alone can move a model's outputs, by rounding in other ways.
+
+A fixed limit must allow for the noisiest network, and then hides faults in all the others.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from lowerbench._upstream import is_mutating, pytree, schema_name
+from lowerbench.models.model import Call, Observed, observe
+
+_QUANTIZE = "quantized_decomposed::quantize_per_tensor"
+_DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"
+# Each stretches every activation's grid a little. Zeros stay zeros and equal values stay equal, as
+# on a device, but which way a value rounds is drawn anew.
+_GRIDS = (0.93, 0.965, 1.03, 1.055, 1.08)
+
+
+def unrounded(quantized: GraphModule, calls: Sequence[Call]) -> list[Observed]:
+    """With quantized weights and clipped activations, but no rounding of the activations."""
+    return observe(_on_grid(quantized, None), calls)
+
+
+def regridded(quantized: GraphModule, calls: Sequence[Call]) -> list[list[Observed]]:
+    return [observe(_on_grid(quantized, grid), calls) for grid in _GRIDS]
+
+
+def in_half(module: GraphModule, calls: Sequence[Call]) -> list[Observed]:
+    """With the operands and the result of every operator rounded to fp16."""
+    graph = copy.deepcopy(module.graph)
+    for node in graph.nodes:
+        if _gives_new_tensors(node):
+            node.target = _named(partial(_call_in_half, node.target), node)
+    return observe(GraphModule(module, graph), calls)
+
+
+def _on_grid(quantized: GraphModule, grid: float | None) -> GraphModule:
+    graph = copy.deepcopy(quantized.graph)
+    for node in list(graph.nodes):
+        users = list(node.users)
+        if (
+            schema_name(node) == _QUANTIZE
+            # A device rounds the inputs exactly as the module does.
+            and node.all_input_nodes[0].op == "call_function"
+            and all(schema_name(user) == _DEQUANTIZE for user in users)
+        ):
+            node.target = _named(partial(_quantize, grid), node)
+            for user in users:
+                user.target = _named(_dequantize, user)
+    return GraphModule(quantized, graph)
+
+
+def _quantize(
+    grid: float | None, x: Tensor, scale: Any, zero_point: Any, low: int, high: int, *_: Any
+) -> Tensor:
+    steps = x / scale
+    if grid is not None:
+        steps = (steps / grid).round() * grid
+    return steps.clamp(low - zero_point, high - zero_point)  # type: ignore[no-any-return]
+
+
+def _dequantize(steps: Tensor, scale: Any, *_: Any, **__: Any) -> Tensor:
+    return steps * scale  # type: ignore[no-any-return]
+
+
+def _gives_new_tensors(node: Node) -> bool:
+    """Copying a view's operands, or an in-place operator's, would lose the writes to them."""
+    aliases = getattr(node.target, "is_view", True) or is_mutating(node)
+    return node.op == "call_function" and not aliases
+
+
+def _call_in_half(operator: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def rounded(values: Any) -> Any:
+        return pytree.tree_map_only(
+            Tensor, lambda x: x.half().float() if x.dtype == torch.float32 else x, values
+        )
+
+    return rounded(operator(*rounded(arguments), **options))
+
+
+def _named(function: Callable[..., Any], node: Node) -> Callable[..., Any]:
+    """fx writes a call by the function's name."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        return function(*arguments, **options)
+
+    call.__name__ = call.__qualname__ = f"rounded_{node.name}"
+    return call

@@ -1,0 +1,71 @@
+"""From the exported program to the one that an integer target lowers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch.export import ExportedProgram
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import Quantizer
+
+from lowerbench.checks.verdict import Quantized, rewrite_fault
+from lowerbench.models.model import Call, call_once, observe, restoring_buffers
+from lowerbench.models.sizes import export_like
+from lowerbench.models.subject import Subject
+from lowerbench.targets import int8_io
+from lowerbench.targets.base import Target
+from lowerbench.targets.int8_io import Boundary
+
+
+class Prepared(NamedTuple):
+    """The program to lower, the module to compare it with, and what its caller quantizes."""
+
+    program: ExportedProgram
+    quantized: Quantized | None
+    boundary: Boundary
+
+
+def choose_quantizer(subject: Subject, target: Target, fixed: bool) -> Quantizer | None:
+    if subject.is_quantized:
+        return None
+    usual = target.quantizer(fixed) if target.entry.quantized else None
+    own = subject.recipe.quantizer and subject.recipe.quantizer(target.entry.name, usual)
+    return own or usual
+
+
+def quantize(subject: Subject, target: Target, quantizer: Quantizer | None) -> Prepared:
+    """With no `quantizer`, the model came already quantized."""
+    program, wants_integers = subject.program, target.settings.int8_io
+    # The guards are a submodule, which Arm's passes cannot trace.
+    module = program.module(check_guards=False)
+    frames: list[int] = []
+    if quantizer and wants_integers and target.takes_uint8:
+        frames = int8_io.cast_frames_first(module)
+
+    def as_floats(calls: Sequence[Call]) -> list[Call]:
+        return [
+            call.with_leaves(x.float() if n in frames else x for n, x in enumerate(call.leaves()))
+            for call in calls
+        ]
+
+    calibrating, compared = as_floats(subject.calibrating), as_floats(subject.compared)
+    if frames:
+        module = export_like(program, module, compared[0]).module(check_guards=False)
+    fault = ""
+    if quantizer:
+        # Taken before there are observers, whose buffers must keep what they see.
+        with restoring_buffers(module):
+            observed = prepare_pt2e(module, quantizer)
+            first = call_once(observed, calibrating[0])
+            for call in calibrating[1:]:
+                call_once(observed, call)
+        fault = rewrite_fault(subject, first)
+        module = convert_pt2e(observed)
+    if wants_integers:
+        int8_io.quantize_boundary(module, calibrating)
+    quantized = Quantized(module, compared, observe(module, compared), fault)
+    boundary = Boundary()
+    if wants_integers:
+        module, boundary = int8_io.strip(module, frames)
+    return Prepared(
+        export_like(program, module, boundary.encode(subject.example)), quantized, boundary
+    )

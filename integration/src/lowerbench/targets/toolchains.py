@@ -1,0 +1,68 @@
+"""Whether a backend's toolchain can work here, learned without importing it."""
+
+import functools
+import importlib.util
+import subprocess
+import sysconfig
+from pathlib import Path
+from shutil import which
+from typing import NamedTuple
+
+from lowerbench.targets.install import install_command
+
+
+class Obstacle(NamedTuple):
+    """`brief` fits a table. `advice` says what is wrong, and what to do."""
+
+    brief: str
+    advice: str
+
+
+def add_on(name: str) -> Obstacle | None:
+    if importlib.util.find_spec(name.replace("-", "_")):
+        return None
+    return Obstacle(f"needs {name}", f"Install {name} with: {install_command(name)}")
+
+
+def coremltools() -> Obstacle | None:
+    if not (package := importlib.util.find_spec("coremltools")):
+        return _missing("coremltools")
+    if any(Path(str(package.origin)).parent.glob("libmilstoragepython*")):
+        return None
+    return Obstacle(
+        "broken coremltools",
+        "This coremltools was built from source, without the library that writes weights. "
+        "Use a platform and a Python for which it has a wheel.",
+    )
+
+
+def tosa() -> Obstacle | None:
+    found = map(importlib.util.find_spec, ("tosa_serializer", "tosa_reference_model"))
+    return None if all(found) else _missing("tosa-tools")
+
+
+def vela() -> Obstacle | None:
+    return tosa() or (None if importlib.util.find_spec("ethosu") else _missing("ethos-u-vela"))
+
+
+def vgf() -> Obstacle | None:
+    return tosa() or _model_converter()
+
+
+@functools.cache
+def _model_converter() -> Obstacle | None:
+    name = "model-converter"
+    if not (program := which(name, path=sysconfig.get_path("scripts")) or which(name)):
+        return _missing("ai-ml-sdk-model-converter", "converter")
+    ended = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace")
+    if ended.returncode == 0:
+        return None
+    said = ended.stderr.strip().partition("\n")[0]
+    return Obstacle("broken converter", f"VGF's {name} does not start on this system: {said}")
+
+
+def _missing(package: str, brief: str = "") -> Obstacle:
+    return Obstacle(
+        f"needs {brief or package}",
+        f"{package} is not installed. The add-on brings it on platforms that have its wheel.",
+    )

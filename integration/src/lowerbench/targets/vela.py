@@ -1,0 +1,102 @@
+"""Read Vela's configuration, and the files that it leaves in a delegate's dump folder."""
+
+import configparser
+import csv
+import itertools
+import json
+import re
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.fx import Graph
+
+from lowerbench.checks.costs import timed_at
+from lowerbench.errors import BadInputError, unknown
+from lowerbench.report.format import Timed
+from lowerbench.settings import Settings
+
+_MOVING = {"Transpose", "MemoryCopy", "Reverse", "Concat", "Pad", "Slice", "Tile", "Gather"}
+# Arm's passes add their own frames to a node's stack trace, after the model's.
+_A_PASS = re.compile(r'File ".*[/\\](executorch|arm_flip|core_dimorder)[/\\](?!examples)')
+
+
+class Configuration:
+    """Vela's .ini file. Vela itself would find a wrong name only at the end of each lowering."""
+
+    def __init__(self, settings: Settings) -> None:
+        source = settings.vela_config or resources.files("ethosu") / "config_files/Arm/vela.ini"
+        self._ini = configparser.ConfigParser()
+        try:
+            self._ini.read_string(source.read_text())
+        except (OSError, UnicodeError, configparser.Error) as error:
+            raise BadInputError(f"cannot read {source}: {' '.join(str(error).split())}") from None
+        for what, prefix, name in (
+            ("system config", "System_Config.", settings.system_config),
+            ("memory mode", "Memory_Mode.", settings.memory_mode),
+        ):
+            known = [s.removeprefix(prefix) for s in self._ini.sections() if s.startswith(prefix)]
+            if name is not None and name not in known:
+                raise unknown(what, name, known, f"Choose from {', '.join(known)}.")
+
+    def area(self, use: str, system_config: str, mode: str) -> str:
+        """Where `use`, const or arena, lies: Sram, Dram, OnChipFlash or OffChipFlash."""
+        port = self._option(f"Memory_Mode.{mode}", f"{use}_mem_area") or "Axi0"
+        return self._option(f"System_Config.{system_config}", f"{port.lower()}_port") or "Sram"
+
+    def _option(self, section: str, name: str) -> str | None:
+        parent = self._ini.get(section, "inherit", fallback=None)
+        own = self._ini.get(section, name, fallback=None)
+        return own or (parent and self._option(parent, name))
+
+
+def summary(dump: Path) -> dict[str, str]:
+    return _rows(next(dump.glob("output/*_summary_*.csv")))[0]
+
+
+def scratch_bytes(dump: Path) -> int:
+    with np.load(next(dump.glob("output/*_vela.npz"))) as compiled:
+        return int(compiled["scratch_shape"][0])
+
+
+def layers(dump: Path) -> list[Timed]:
+    """Vela's table of layers, each at the place in the model that it came from."""
+    table = next(dump.glob("output/*_per-layer.csv"), None)
+    rows = _rows(table) if table else []
+    origins = json.loads((dump / "debug.json").read_text())
+    positions = {origin["aten_info"]["node_name"]: n for n, origin in enumerate(origins)}
+    milliseconds = 1e3 / float(summary(dump)["core_clock"])
+    steps = []
+    for row in rows:
+        operator, cycles = row["Original Operator"], round(float(row["Op Cycles"]))
+        # Vela adds suffixes to the names of the tensors that it splits.
+        prefixes = (row["Name"][:end] for end in range(len(row["Name"]), 0, -1))
+        last = next((positions[name] for name in prefixes if name in positions), -1)
+        node = Graph().placeholder("layer")
+        node.meta = _provenance(origins[: last + 1], operator)
+        moves = bool({operator, row["NNG Operator"]} & _MOVING)
+        steps.append(timed_at(node, operator, cycles * milliseconds, True, moves, cycles))
+    return steps
+
+
+def _provenance(origins: list[dict[str, Any]], operator: str) -> dict[str, Any]:
+    """A layer has the name of the last tensor fused into it, so its own operator comes before."""
+    for origin in reversed(origins):
+        kind = origin["aten_info"]["operator_name"].replace("_", "").lower()
+        if operator.lower() in kind:
+            break
+    else:
+        if not origins:
+            return {}
+        origin = origins[-1]
+    trace, modules = (origin["torch_info"][key] for key in ("stack_trace", "nn_module_stack"))
+    return {
+        "stack_trace": "\n".join(itertools.takewhile(lambda x: not _A_PASS.search(x), trace)),
+        "nn_module_stack": modules if isinstance(modules, dict) else {},
+    }
+
+
+def _rows(table: Path) -> list[dict[str, str]]:
+    with table.open(newline="") as file:
+        return list(csv.DictReader(file))
