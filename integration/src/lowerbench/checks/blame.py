@@ -44,9 +44,12 @@ def _culprit(error: BaseException) -> Node | None:
     culprit = None
     for frame, line in _frames(error):
         for node in filter(None, map(_as_node, _in_hand(frame, line))):
-            is_operator = node.op == "call_function" and node.meta.get("stack_trace")
-            if is_operator and (culprit is None or node in culprit.users):
+            if node.op != "call_function" or not (trace := node.meta.get("stack_trace")):
+                continue
+            if culprit is None or node in culprit.users:
                 culprit = node
+            elif "from_node" not in culprit.meta and trace == culprit.meta["stack_trace"]:
+                culprit = node  # The same place, and it may know its module and its operator too.
     return culprit
 
 

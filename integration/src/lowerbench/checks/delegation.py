@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from executorch.exir import memory
 from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
@@ -13,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from core_dimorder import Finding
 from lowerbench._upstream import schema_name
+from lowerbench.checks.blame import locate
 from lowerbench.checks.macs import macs, nbytes, tensors
 from lowerbench.report.format import Delegation, Fallback, Stretch
 
@@ -32,7 +34,9 @@ def describe(program: ExportedProgram, findings: Sequence[Finding], backend: boo
     steps = [
         node for node in _walk(program.graph_module) if _is_delegate(node) or _is_operator(node)
     ]
-    causes = {node: _cause(node, findings) for node in steps if backend and not _is_delegate(node)}
+    constants = _constants(program)
+    on_cpu = [node for node in steps if backend and not _is_delegate(node)]
+    causes = {node: _cause(node, findings, node in constants) for node in on_cpu}
     groups: dict[_Cause, list[Node]] = defaultdict(list)
     for node, cause in causes.items():
         groups[cause].append(node)
@@ -80,10 +84,14 @@ def _attribute(node: Node) -> object:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
-def _delegated_operators(call: Node) -> list[Node]:
+def _delegated(call: Node) -> ExportedProgram:
     lowered = _attribute(call.all_input_nodes[0])
     program: ExportedProgram = lowered.original_module  # type: ignore[attr-defined]
-    return [node for node in _walk(program.graph_module) if _is_operator(node)]
+    return program
+
+
+def _delegated_operators(call: Node) -> list[Node]:
+    return [node for node in _walk(_delegated(call).graph_module) if _is_operator(node)]
 
 
 def _is_delegate(node: Node) -> bool:
@@ -106,12 +114,32 @@ def _is_operator(node: Node) -> bool:
     )
 
 
-def _locate(node: Node) -> Finding:
-    return Finding.at(node, rule="", kind="refused", reason="")
+def _constants(program: ExportedProgram) -> set[Node]:
+    """The nodes that give the same value in every inference."""
+    signature = program.graph_signature
+    state = {
+        name
+        for name, buffer in signature.inputs_to_buffers.items()
+        if buffer in signature.buffers_to_mutate.values()
+    }
+    constants: set[Node] = set()
+    for node in program.graph.nodes:
+        if node.op == "placeholder":
+            varies = node.name in state or node.name in signature.user_inputs
+        else:
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            varies = is_random or (_is_delegate(node) and _has_state(node))
+        if not varies and constants.issuperset(node.all_input_nodes):
+            constants.add(node)
+    return constants
 
 
-def _cause(node: Node, findings: Sequence[Finding]) -> _Cause:
-    place = _locate(node)
+def _has_state(call: Node) -> bool:
+    return bool(_delegated(call).graph_signature.buffers_to_mutate)
+
+
+def _cause(node: Node, findings: Sequence[Finding], is_constant: bool) -> _Cause:
+    place = locate(node)
     name = "aten.view_copy" if node.target is memory.view else schema_name(node).replace("::", ".")
     ours = (
         finding.reason
@@ -126,6 +154,8 @@ def _cause(node: Node, findings: Sequence[Finding]) -> _Cause:
         else "the partitioner gave no reason"
     )
     reason = next(ours, "") or node.meta.get(REASON) or otherwise
+    if is_constant:
+        reason = f"it computes only constants, which the model could hold in a buffer; {reason}"
     return _Cause(name, reason, place.file, place.line)
 
 
@@ -134,7 +164,7 @@ def _fallback(cause: _Cause, nodes: Sequence[Node]) -> Fallback:
     return Fallback(
         **cause._asdict(),
         count=len(nodes),
-        modules=tuple(dict.fromkeys(filter(None, (_locate(node).module for node in nodes)))),
+        modules=tuple(dict.fromkeys(filter(None, (locate(node).module for node in nodes)))),
         boundary_bytes=sum(map(nbytes, crossing)),
         macs=sum(map(macs, nodes)),
     )
