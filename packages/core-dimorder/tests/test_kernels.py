@@ -5,7 +5,7 @@ import functools
 import executorch.kernels.quantized  # noqa: F401  Registers the out variants of quantize.
 import pytest
 import torch
-from dimorder_harness import NCHW, NDHWC, NHWC, Calls, Pte, export, image, last, lower
+from dimorder_harness import BEFORE_1_6, NCHW, NDHWC, NHWC, Calls, Pte, export, image, last, lower
 from executorch.exir import EdgeCompileConfig
 from torch import nn
 from torch.nn import functional
@@ -77,6 +77,13 @@ SPATIAL = {
     "bilinear": lambda: nn.Upsample(size=(9, 11), mode="bilinear"),
     "bilinear, aligned": lambda: nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True),
 }
+if not BEFORE_1_6:
+    SPATIAL |= {
+        "pad": lambda: nn.ConstantPad2d((1, 2, 0, 3), 0.5),
+        "pad of the width": lambda: nn.ConstantPad1d((2, 1), -1.0),
+        "pad of every axis": lambda: nn.ConstantPad3d((1, 0, 2, 1, 1, 2), 0.0),
+        "pad of the batch": lambda: Calls(lambda x: functional.pad(x, (0, 0, 0, 0, 0, 0, 1, 2))),
+    }
 
 
 @pytest.mark.parametrize("batch", [1, 2])
@@ -89,6 +96,22 @@ def test_every_spatial_row_is_right_with_no_copy(batch):
     pte = Pte(edge)
     assert pte.copies == 0
     assert set(pte.dim_orders("outputs")) == {NHWC}
+    pte.assert_matches(model, (x,))
+
+
+@pytest.mark.parametrize("layer", ["convolution", "transposed convolution"])
+def test_a_convolution_gives_channels_last_from_a_contiguous_image(layer):
+    model, x = last(SPATIAL[layer]()), torch.randn(2, 4, 6, 7)
+    pte = lower(model, x)
+    assert (pte.copies, pte.dim_orders("outputs")) == (int(BEFORE_1_6), [NHWC])
+    pte.assert_matches(model, (x,))
+
+
+@pytest.mark.skipif(BEFORE_1_6, reason="ExecuTorch 1.5 has no kernel for it")
+def test_a_3d_convolution_reads_channels_last_with_no_copy():
+    model, x = last(nn.Conv3d(4, 6, 2, padding=1, groups=2)), image(2, 4, 3, 5, 6)
+    pte = lower(model, x)
+    assert (pte.copies, pte.dim_orders("outputs")) == (0, [NDHWC])
     pte.assert_matches(model, (x,))
 
 

@@ -30,7 +30,7 @@ from core_dimorder.layout.strides import CHANNELS_LAST_FORMATS, Layout, is_plain
 aten = torch.ops.aten
 
 # Export traces the result of these column by column, and their kernels write it row by row.
-_TRACED_OTHERWISE = {aten.nonzero.default, aten.argwhere.default}
+TRACED_OTHERWISE = {aten.nonzero.default, aten.argwhere.default}
 _EMPTY_WITH_STRIDES = {
     aten.empty_strided.default: aten.empty.memory_format,
     aten.empty_permuted.default: aten.empty.memory_format,
@@ -54,7 +54,7 @@ def make_contiguous(program: ExportedProgram) -> ExportedProgram:
 def has_a_layout(program: ExportedProgram) -> bool:
     """Whether `make_contiguous` has anything to change."""
     return not is_contiguous_model(program) or any(
-        node.target in _TRACED_OTHERWISE
+        node.target in TRACED_OTHERWISE
         or memory_reads.is_hazard(node)
         or any(map(_is_channels_last_format, _arguments(node)))
         for node in all_nodes(program.graph_module)
@@ -95,7 +95,7 @@ def _sweep(draft: ProgramDraft, module: GraphModule) -> None:
             refresh(node, draft.fake_mode)
         if stride_table(node) != before:
             changed.add(node)
-        if node.target in _TRACED_OTHERWISE:
+        if node.target in TRACED_OTHERWISE:
             readers, packed = list(node.users), pack(node, before=node.next)
             for reader in readers:
                 reader.replace_input_with(node, packed)

@@ -1,6 +1,6 @@
 """Choose a layout for each operator so that the fewest bytes are copied: a minimum cut."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 import networkx
@@ -14,13 +14,15 @@ class Flow:
     """One tensor. Each end is an operator that may take either layout, or a fixed `Layout`.
 
     The tensor is copied once if its ends disagree, however many readers share the copy. If it is
-    `one_way`, an operator cannot have it copied from contiguous to channels_last.
+    `one_way`, an operator cannot have it copied from contiguous to channels_last. A `lenient`
+    reader takes it in either layout if it runs in channels_last itself.
     """
 
     writer: Hashable
     readers: Sequence[Hashable]
     nbytes: int
     one_way: bool = False
+    lenient: Collection[Hashable] = ()
 
 
 def channels_last_side(flows: Sequence[Flow]) -> set[Hashable]:
@@ -34,7 +36,8 @@ def channels_last_side(flows: Sequence[Flow]) -> set[Hashable]:
         network.add_edge(entry, leave, capacity=flow.nbytes * (len(flows) + 1) + 1)
         for end in (flow.writer, *flow.readers):
             network.add_edge(end, entry)
-            network.add_edge(leave, end)
+            if end not in flow.lenient:
+                network.add_edge(leave, end)
         if flow.one_way:
             choosers = [end for end in flow.readers if not isinstance(end, Layout)]
             network.add_edges_from((flow.writer, reader) for reader in choosers)

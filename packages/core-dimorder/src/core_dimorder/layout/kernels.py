@@ -13,13 +13,15 @@ from torch.fx import Node
 
 from core_dimorder._upstream import edge, pytree
 from core_dimorder.backends.table import backend
-from core_dimorder.graph import tensor_of
+from core_dimorder.graph import rank, tensor_of
 from core_dimorder.graph.values import evaluate
 from core_dimorder.layout import delegates
 from core_dimorder.layout.boundary import user_inputs
 from core_dimorder.layout.rewrite import CONVERTING
 from core_dimorder.layout.strides import Layout, declared_layout, has_strides_of, restrided
 from core_dimorder.versions import installed
+
+_FROM_1_6 = installed() >= Version("1.6")
 
 
 def _aten(names: str) -> frozenset[object]:
@@ -69,12 +71,11 @@ SPATIAL = _aten(
     convolution.default max_pool2d_with_indices.default
     upsample_nearest2d.vec upsample_bilinear2d.vec
     """
+    + ("constant_pad_nd.default" if _FROM_1_6 else "")  # Before, it is silently wrong.
 )
 
 # These read through strides and write a contiguous result. Before 1.6, `mean` rejects the layout.
-REDUCTIONS = _aten(
-    "var.correction mean.default" if installed() >= Version("1.6") else "var.correction"
-)
+REDUCTIONS = _aten("var.correction mean.default" if _FROM_1_6 else "var.correction")
 
 
 def reads_by_strides(node: Node) -> bool:
@@ -88,6 +89,22 @@ def reads_by_strides(node: Node) -> bool:
     return has_strides_of(result, Layout.CONTIGUOUS)
 
 
+def _mixes_layouts(node: Node) -> bool:
+    """From 1.6, each tensor of a 2-D or 3-D convolution may have either layout."""
+    return _FROM_1_6 and node.target is edge.aten.convolution.default
+
+
+def leading_weight(node: Node) -> Node | None:
+    """The weight that, in channels_last, has `node` give channels_last from a contiguous image."""
+    if not (_mixes_layouts(node) and shared_operands(node)):
+        return None
+    weight = node.all_input_nodes[1]
+    if (last := channels_last_value(weight)) is None:
+        return None
+    result = evaluate(node, node.meta["val"].fake_mode, {weight: last})
+    return weight if _is_channels_last(result) else None
+
+
 def shared_operands(node: Node) -> list[Node]:
     """The operands that the table lets `node` read in channels_last. Its results then follow."""
     operands = [operand for operand in node.all_input_nodes if tensor_of(operand) is not None]
@@ -96,10 +113,11 @@ def shared_operands(node: Node) -> list[Node]:
         operands = [operand for operand in operands if operand.meta["val"].dim() > 0]
     if not operands or "val" not in node.meta:
         return []
-    rank = operands[0].meta["val"].dim()
+    axes = rank(operands[0])
     if node.target in SPATIAL:
-        return operands[:1] if rank == 4 and node.args[0] not in node.args[1:] else []
-    if rank in (4, 5) and (_is_flat_kernel(node) or is_flat_delegate):
+        is_image = axes == 4 or (axes == 5 and _mixes_layouts(node))
+        return operands[:1] if is_image and node.args[0] not in node.args[1:] else []
+    if axes in (4, 5) and (_is_flat_kernel(node) or is_flat_delegate):
         # As written: tracing takes a symbolic size to be above 1, but it can broadcast at run time.
         shapes = {str(operand.meta["val"].shape) for operand in operands}
         return operands if len(shapes) == 1 else []

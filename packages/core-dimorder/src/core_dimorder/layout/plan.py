@@ -9,7 +9,7 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import GraphModule, Node
 
 from core_dimorder._upstream import edge, fake_mode_of, writes_in_place
-from core_dimorder.graph import graph_outputs, tensor_of
+from core_dimorder.graph import graph_outputs, operand, tensor_of
 from core_dimorder.layout import delegates, kernels
 from core_dimorder.layout.cut import Flow, channels_last_side
 from core_dimorder.layout.rewrite import CONVERTING
@@ -49,6 +49,7 @@ class Plan:
         self._probed: dict[Node, Any] = {
             node: kernels.channels_last_value(node) for node in inputs if inputs[node] is None
         }
+        self._weights: dict[Node, Node | None] = {}
         self._reached: list[Node] = []
         flows = self._flows()
         chosen = channels_last_side(flows) if flows else set()
@@ -60,6 +61,11 @@ class Plan:
 
     def read(self, user: Node, node: Node) -> set[Layout]:
         """The layouts in which `user` needs `node`: the graph's output can need it in both."""
+        if user in self.channels_last and self._is_lenient(user, node):
+            is_needed = (
+                node is not operand(user) and self.written(operand(user)) is Layout.CONTIGUOUS
+            )
+            return {Layout.CHANNELS_LAST} if is_needed else set()
         ends = self._wishes.get(node, []) if user.op == "output" else [self._reader(user, node)]
         return {self._solved(end) for end in ends if end is not None}
 
@@ -87,6 +93,17 @@ class Plan:
             self._probed[node] = kernels.channels_last_result(node, self._fake_mode)
         return self._probed[node] is not None
 
+    def _is_lenient(self, user: Node, node: Node) -> bool:
+        """Whether `node` is the image or the weight of a convolution that its weight can lead."""
+        if user.target not in kernels.SPATIAL:
+            return False
+        if user not in self._weights:
+            self._weights[user] = kernels.leading_weight(user) if self.is_flexible(user) else None
+        weight = self._weights[user]
+        if weight is None or node not in (operand(user), weight):
+            return False
+        return self._is_movable(weight) or self._inputs.get(weight) is Layout.CHANNELS_LAST
+
     def _solved(self, end: Node | Layout) -> Layout:
         if isinstance(end, Node):
             return Layout.CHANNELS_LAST if end in self.channels_last else Layout.CONTIGUOUS
@@ -107,7 +124,11 @@ class Plan:
             writer = self._writer(node)
             uses = [self._reader(user, node) for user in node.users if user.op != "output"]
             readers = [end for end in (*uses, *self._wishes.get(node, ())) if end is not None]
-            flows.append(Flow(writer, readers, nbytes(value), one_way=value.dim() == 5))
+            lenient = [user for user in node.users if self._is_lenient(user, node)]
+            flows.append(Flow(writer, readers, nbytes(value), value.dim() == 5, lenient))
+            weights = {weight for user in lenient if (weight := self._weights[user])} - seen
+            seen |= weights
+            pending += sorted(weights)
             for end in (writer, *readers):
                 if isinstance(end, Node):
                     fresh = [other for other in tensors_around(end) if other not in seen]
@@ -136,7 +157,8 @@ class Plan:
     def _reader(self, user: Node, node: Node) -> End:
         if user.target in CONVERTING and node.meta["val"].dim() == 4:
             return None
-        if node in kernels.shared_operands(user) and self.is_flexible(user):
+        is_shared = node in kernels.shared_operands(user) and self.is_flexible(user)
+        if is_shared or self._is_lenient(user, node):
             return user
         return self._fixed_reader(user, node)
 
