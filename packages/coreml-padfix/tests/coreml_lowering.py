@@ -80,10 +80,11 @@ class Lowered:
 
     def run(self, x, method="forward"):
         """On macOS, and without delegates, the runtime. Otherwise the graph around the MIL."""
+        inputs = x if isinstance(x, tuple) else (x,)
         if sys.platform == "darwin" or not self.delegates:
-            outputs = Runtime.get().load_program(self.pte).load_method(method).execute([x])
+            outputs = Runtime.get().load_program(self.pte).load_method(method).execute(inputs)
             return [output.clone() for output in outputs]
-        outputs = _WithMil(self.modules[method], mil.delegates(self.pte, method)).run(x)
+        outputs = _WithMil(self.modules[method], mil.delegates(self.pte, method)).run(*inputs)
         return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
 
     def assert_matches(self, model, x, *, tolerance=2e-3, method="forward"):
@@ -95,7 +96,8 @@ def assert_close(actual, expected, tolerance=2e-3):
     """`tolerance` is a share of each float output's greatest magnitude."""
     expected = [expected] if isinstance(expected, torch.Tensor) else expected
     for ours, eager in zip(actual, expected, strict=True):
-        scale = float(eager.nan_to_num(0, 0, 0).abs().max()) if eager.is_floating_point() else 0
+        is_inexact = eager.is_floating_point() and eager.numel()
+        scale = float(eager.nan_to_num(0, 0, 0).abs().max()) if is_inexact else 0
         torch.testing.assert_close(ours, eager, rtol=0, atol=tolerance * scale)
 
 
@@ -166,6 +168,23 @@ def stock_fails(model, x, dynamic=None, **options):
     except AssertionError:
         return True
     return False
+
+
+def breaches_on_stock(model, x, dynamic=None):
+    """The rules and kinds that `check` finds in stock's program."""
+    pte = lower_on_stock(export(model, x, dynamic)).pte
+    return {(finding.rule, finding.kind) for finding in check(pte)}
+
+
+def assert_as_on_stock(model, x, dynamic=None):
+    """Lower `model`, and assert that it is right and that the package changed nothing."""
+    lowered = assert_delegated(model, x, dynamic=dynamic, tolerance=5e-3)
+    assert lowered.findings == []
+    assert lowered.mil_operators == lower_on_stock(export(model, x, dynamic)).mil_operators
+
+
+def rules_of(lowered):
+    return [finding.rule for finding in lowered.of_kind("rewritten")]
 
 
 def raised_in_the_converter(error):

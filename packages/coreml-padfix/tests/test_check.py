@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from coreml_lowering import IOS18, export, lower_on_stock
+from coreml_lowering import IOS18, breaches_on_stock, export, lower_on_stock
 from coremltools.converters.mil import Builder as mb
 from executorch.backends.apple.coreml import partition as stock
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
@@ -55,6 +55,17 @@ def rules(pte):
 )
 def test_it_finds_what_stock_gets_wrong(model, shape, rule):
     assert rules(lower_on_stock(export(model, torch.randn(shape))).pte) == [rule]
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "breach"),
+    [
+        (nn.MaxPool1d(1, 2, ceil_mode=True), (1, 1, 4), ("output-shape", "violation")),
+        (lambda x: x[:0].relu(), (2, 4), ("empty-tensor", "notice")),
+    ],
+)
+def test_it_finds_a_result_that_the_runtime_cannot_take(model, shape, breach):
+    assert breaches_on_stock(model, torch.randn(shape)) == {breach}
 
 
 def test_it_finds_run_time_amounts_above_rank_1():

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from coreml_lowering import IOS18, Model, checked, export, lower, specs
+from coreml_lowering import IOS18, Model, assert_as_on_stock, checked, export, lower, specs
 from executorch.exir import to_edge
 from torch import nn
 
@@ -49,7 +49,7 @@ def test_a_refused_pad_is_an_error_when_the_full_graph_is_asked_for():
 
 def test_a_legal_pad_stays_native_beside_a_refused_one():
     def model(x):
-        deep = F.pad(x.relu().view(1, 2, 2, 2, 2, 4), (1, 1))
+        deep = F.pad(x.relu().view(1, 2, 2, 2, 2, 4).sin(), (1, 1)).sin()
         return F.pad(deep.view(1, 2, 8, 6), (1, 1, 1, 1), "reflect")
 
     x = torch.randn(1, 2, 8, 4)
@@ -58,6 +58,37 @@ def test_a_legal_pad_stays_native_beside_a_refused_one():
     assert lowered.on_cpu.count("aten.constant_pad_nd.default") == 1
     assert sorted(lowered.mil_operators) == ["pad", "relu"]
     lowered.assert_matches(model, x)
+
+
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [
+        (lambda x: F.pad(F.pad(x, (0, 3, -2, 0)), (0, 0, 1, 1)), torch.rand(3, 2, 4)),
+        (lambda x: F.pad(x, (-1, 1), value=2**40), torch.arange(4)),
+    ],
+)
+def test_no_piece_of_a_refused_pad_reaches_a_delegate(model, x):
+    with pytest.warns(UserWarning, match="runs on the CPU"):
+        lowered = lower(export(model, x))
+    assert lowered.delegates == 0
+    lowered.assert_matches(model, x, tolerance=0)
+
+
+def test_no_empty_tensor_enters_or_leaves_a_delegate():
+    def model(x):
+        return F.pad(x.relu()[:, :0], (1, 1), value=2), x.sin()[:0]
+
+    x = torch.randn(2, 4)
+    with pytest.warns(UserWarning, match="no empty tensors"):
+        lowered = lower(export(model, x))
+    assert sorted(lowered.mil_operators) == ["relu", "sin"]
+    lowered.assert_matches(model, x)
+
+
+def test_an_empty_tensor_that_coremltools_drops_splits_nothing():
+    assert_as_on_stock(
+        lambda x: torch.cat([torch.tensor([]), x[:, :0], x], 1) + 1, torch.rand(2, 4)
+    )
 
 
 def test_an_amount_that_core_ml_cannot_compute_is_worked_out_on_the_cpu():
@@ -104,6 +135,9 @@ def test_an_amount_that_the_cpu_would_need_from_core_ml_is_a_clear_error():
         (lambda x: F.pad(x.relu(), (0, x.shape[1] // 2)).sin(), torch.rand(2, 9), {1: (4, 99)}),
         (lambda x: F.avg_pool2d(x, 3, 1, [1]), torch.rand(1, 2, 4, 4), None),
         (nn.AvgPool2d(2), torch.rand(2, 4, 4), None),
+        (nn.AvgPool2d(2, ceil_mode=True), torch.rand(1, 2, 3, 3), None),
+        (lambda x: x // 1, torch.tensor([1.5, -0.25]), None),
+        (lambda x: x @ torch.ones(2, 3, dtype=x.dtype), torch.arange(4).view(2, 2), None),
         (nn.GroupNorm(2, 4), torch.rand(1, 4, 2, 3, 3), None),
     ],
 )

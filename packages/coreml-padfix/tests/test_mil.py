@@ -8,6 +8,7 @@ from coreml_lowering import FP32, IOS18, Model, export, lower_on_stock
 from torch import nn
 
 from coreml_padfix import mil
+from coreml_padfix.mil.kernels import KERNELS
 
 IMAGE = (2, 4, 8, 10)
 
@@ -55,7 +56,7 @@ def windows(x):
         F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
         F.max_pool2d(x, 3, 2, ceil_mode=True),
         F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
-        F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+        F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
         F.avg_pool3d(x[None], 2),
         F.adaptive_avg_pool2d(x, 2),
         F.interpolate(x, scale_factor=2.0),
@@ -90,6 +91,30 @@ def test_fp32_programs_match_eager(make):
     lowered = lower_on_stock(export(model, x), **FP32, **IOS18)
     assert (lowered.delegates, lowered.on_cpu) == (1, [])
     torch.testing.assert_close(lowered.run(x), model(x), rtol=1e-3, atol=1e-4)
+
+
+def test_an_overhanging_window_gives_the_numbers_that_a_mac_gave():
+    """The expected values are those of coremltools PR 2844."""
+    x = torch.arange(49.0).view(1, 1, 7, 7)
+    (result,) = evaluate(nn.AvgPool2d(2, 3, ceil_mode=True), x).run([x])
+    assert result[0, 0].tolist() == [[4, 7, 4.75], [25, 28, 15.25], [21.25, 22.75, 12]]
+
+
+def test_mod_has_the_sign_of_the_dividend():
+    assert KERNELS["mod"](torch.tensor([-7, 7]), torch.tensor([2, -2])).tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "message"),
+    [
+        (lambda x: x[0, :, 0] @ x, (3, 4, 2), r"MIL declares .* \[1, 2\].* gives \[3, 2\]"),
+        (nn.MaxPool1d(1, 2, ceil_mode=True), (1, 1, 4), r"\.pte declares .* \[1, 1, 2\]"),
+    ],
+)
+def test_a_result_of_another_shape_than_declared_is_an_error(model, shape, message):
+    x = torch.randn(shape)
+    with pytest.raises(ValueError, match=message):
+        evaluate(model, x).run([x])
 
 
 def test_every_result_is_rounded_to_its_declared_type():

@@ -125,6 +125,14 @@ def test_neither_the_callers_program_nor_stock_is_changed():
         (to_a_multiple, (2, 13), {1: (9, 99)}),
         (nn.GroupNorm(1, 2), VIDEO, None),
         (lambda x: F.max_pool2d(x, [3], [], [1]), (2, 6, 6), None),
+        (nn.AvgPool2d(2, 3, ceil_mode=True), (1, 2, 6, 7), None),
+        (nn.ConvTranspose1d(2, 2, 3, 2, output_padding=1), (2, 5), None),
+        (nn.Conv1d(4, 2, 2, dilation=2, groups=2), (1, 4, 7), None),
+        (nn.InstanceNorm3d(2), VIDEO, None),
+        (lambda x: F.pad(x[..., None], (0, 1)).flatten(4), VIDEO, None),
+        (lambda x: (x % 1) @ x[0], (2, 3), None),
+        (lambda x: x.int() @ torch.ones(3, 2, dtype=torch.int32), (2, 3), None),
+        (lambda x: x[:1].expand_as(x), (2, 13), {1: (9, 99)}),
     ],
 )
 def test_the_rules_keep_the_numbers_and_apply_once(model, shape, dynamic):

@@ -12,16 +12,26 @@ from torch.fx.passes.operator_support import create_op_support
 from core_dimorder import Context, Finding, Refusal
 from core_dimorder.graph import operator_of
 from core_dimorder.movement.pads import Pad
-from coreml_padfix.limits import BYTES, MAX_RANK, has_type
+from coreml_padfix.limits import BYTES, MAX_RANK, has_type, is_empty
 from coreml_padfix.rules import RULES
 from coreml_padfix.rules.repair import Repair
 from coreml_padfix.rules.sizes import is_number
 
+_PINNED = "coreml_padfix.pinned"
 _REMEDY = "Lower with to_edge_transform_and_lower, or apply coreml_padfix.RULES before to_edge"
 
 
 def refusal(node: Node, reason: str) -> Finding:
     return Finding.at(node, rule="gate", kind="refused", reason=reason)
+
+
+def pin(node: Node) -> None:
+    """Keep `node` on the CPU, and all that it becomes: PyTorch hands `custom` on to the pieces."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), _PINNED: True}
+
+
+def is_pinned(node: Node) -> bool:
+    return _PINNED in node.meta.get("custom", {})
 
 
 def why_gated(node: Node, context: Context) -> str | None:
@@ -52,10 +62,20 @@ def with_followers(program: ExportedProgram, on_the_cpu: Iterable[Node]) -> set[
     return result
 
 
+def ends(program: ExportedProgram) -> set[Node]:
+    """The program's inputs, and those of its outputs that no delegate can return."""
+    # Weights go into the delegate as constants, so the limits on inputs do not apply to them.
+    inputs = set(program.graph_signature.user_inputs)
+    outputs = program.graph.output_node().all_input_nodes
+    return {node for node in program.graph.nodes if node.name in inputs} | {
+        node for node in outputs if is_number(node) or is_empty(node.meta.get("val"))
+    }
+
+
 def _can_leave(node: Node) -> bool:
     value = node.meta.get("val")
     if isinstance(value, Tensor):
-        return value.dim() <= MAX_RANK and has_type(value.dtype)
+        return value.dim() <= MAX_RANK and has_type(value.dtype) and not is_empty(value)
     return not is_number(node)
 
 
@@ -73,14 +93,8 @@ def _can_enter(node: Node, program: ExportedProgram) -> bool:
 
 def partitions(program: ExportedProgram, supported: set[Node]) -> list[list[Node]]:
     """The largest delegates that can be made of `supported`, with only legal values between."""
-    # Weights go into the delegate as constants, so the limits on inputs do not apply to them.
-    inputs = set(program.graph_signature.user_inputs)
-    excluded = {
-        node
-        for node in program.graph.nodes
-        if node.name in inputs or (node.op == "call_function" and node not in supported)
-    }
-    excluded |= {node for node in program.graph.output_node().all_input_nodes if is_number(node)}
+    calls = {node for node in program.graph.nodes if node.op == "call_function"}
+    excluded = ends(program) | (calls - supported)
     while True:
         excluded = with_followers(program, excluded)
         result = _largest_partitions(program, supported - excluded)

@@ -20,6 +20,11 @@ def has_type(dtype: torch.dtype) -> bool:
     return not dtype.is_floating_point or dtype in (torch.float16, torch.float32, torch.float64)
 
 
+def is_empty(value: object) -> bool:
+    """Whether `value` is a tensor without elements, which Core ML cannot hold."""
+    return isinstance(value, Tensor) and any(statically_known_true(n == 0) for n in value.shape)
+
+
 def widest(mode: str, size: Any) -> Any:
     """The most that Core ML adds to one side of an axis, in reflect or replicate mode."""
     return size - 1 if mode == "reflect" else size

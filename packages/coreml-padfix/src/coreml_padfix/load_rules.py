@@ -1,12 +1,16 @@
-"""Core ML's load rules, checked on the MIL that a `.pte` really holds."""
+"""What Core ML is known to refuse or to crash on, checked on the MIL that a `.pte` really holds.
 
-from collections.abc import Iterator
-from typing import Any
+docs/coreml-padfix.md gives each rule's source.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from executorch.exir import schema
-from torch import Tensor
 
 from core_dimorder import Finding
+from core_dimorder.findings import Kind
 from coreml_padfix.limits import MAX_RANK, NATIVE_AXES, widest
 from coreml_padfix.mil import values
 from coreml_padfix.mil.pte import (
@@ -17,108 +21,186 @@ from coreml_padfix.mil.pte import (
     reading_a_payload,
 )
 
-# The rule's name, and how the program breaks it.
-Breach = tuple[str, str]
+
+class _Breach(NamedTuple):
+    """A `violation` where the failure is certain, and a `notice` where it is only likely."""
+
+    rule: str
+    reason: str
+    kind: Kind = "violation"
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """What the load rules can know of one operation's operands."""
+
+    operation: Any
+    types: dict[str, Any]
+    producers: dict[str, Any]
+    package: Package
+
+    def type_of(self, parameter: str) -> Any:
+        binding = self.operation.inputs[parameter].arguments[0]
+        return self.types[binding.name] if binding.name else binding.value.type
+
+    def shape(self, parameter: str) -> list[int | None]:
+        return values.shape_of(self.type_of(parameter))
+
+    def constant(self, parameter: str) -> Any:
+        """The operand's value, or None if it is absent or computed at run time."""
+        if parameter not in self.operation.inputs:
+            return None
+        binding = self.operation.inputs[parameter].arguments[0]
+        if not binding.name:
+            return values.decode(binding.value, self.package)
+        producer = self.producers.get(binding.name)
+        if producer is None or producer.type != "const":
+            return None
+        return values.decode(producer.attributes["val"], self.package)
 
 
 def check(pte_bytes: bytes) -> list[Finding]:
-    """A finding for each breach of Core ML's load rules, in any method of any `.pte`.
+    """A finding for each breach of Core ML's known load rules, in any method of any `.pte`.
 
-    A breach has the kind `violation`. A delegate whose MIL cannot be read gives a `notice`, so an
-    empty list always means that everything was inspected. Raises ValueError if `pte_bytes` is
-    truncated, or is no `.pte`.
+    A certain failure has the kind `violation`, and a likely one `notice`. A delegate whose MIL
+    cannot be read gives a `notice` too. An empty list is no proof that the program loads: only a
+    Mac can give that. Raises ValueError if `pte_bytes` is truncated, or is no `.pte`.
     """
     calls = [call for method in delegate_calls(pte_bytes).values() for call in method]
     return [finding for call in calls for finding in _check_call(call)]
 
 
 def _check_call(call: DelegateCall) -> list[Finding]:
-    where = f"{call.method}, delegate {call.index}"
     try:
         with reading_a_payload():
-            breaches = list(_breaches(call, call.unpack()))
+            package = call.unpack()
+            breaches = [*_arguments(call), *_in_the_program(package)]
+            # An operation that breaks a rule is the likely cause of a wrong shape after it.
+            if not any(breach.kind == "violation" for _, breach in breaches):
+                breaches += _outputs(call, package)
     except UnreadablePayloadError as error:
         reason = f"the payload could not be inspected: {error}"
-        return [
-            Finding(
-                rule="uninspected", kind="notice", operator="delegate", module=where, reason=reason
-            )
-        ]
+        breaches = [("delegate", _Breach("uninspected", reason, "notice"))]
+    where = f"{call.method}, delegate {call.index}"
     return [
-        Finding(rule=rule, kind="violation", operator=operator, module=where, reason=reason)
-        for operator, (rule, reason) in breaches
+        Finding(rule=rule, kind=kind, operator=operator, module=where, reason=reason)
+        for operator, (rule, reason, kind) in breaches
     ]
 
 
-def _breaches(call: DelegateCall, package: Package) -> Iterator[tuple[str, Breach]]:
+def _arguments(call: DelegateCall) -> Iterator[tuple[str, _Breach]]:
     for position, argument in enumerate(call.arguments):
         if not isinstance(argument, schema.Tensor):
             reason = f"argument {position} is a number: the Core ML runtime passes only tensors"
-            yield "delegate", ("tensor-arguments", reason)
-    declared = {named.name: named.type for named in package.function.inputs}
-    for name, value_type in declared.items():
-        yield from ((f"input {name}", breach) for breach in _rank_breaches(value_type))
+            yield "delegate", _Breach("tensor-arguments", reason)
+
+
+def _outputs(call: DelegateCall, package: Package) -> Iterator[tuple[str, _Breach]]:
+    types = {out.name: out.type for step in package.block.operations for out in step.outputs}
+    for name, result in zip(package.outputs, call.arguments[len(package.inputs) :], strict=False):
+        if name in types and isinstance(result, schema.Tensor):
+            shape = values.shape_of(types[name])
+            if not values.fills(shape, result):
+                reason = f"has the shape {shape}, where the .pte expects {list(result.sizes)}"
+                yield f"output {name}", _Breach("output-shape", reason)
+
+
+def _in_the_program(package: Package) -> Iterator[tuple[str, _Breach]]:
+    types = {named.name: named.type for named in package.function.inputs}
+    for name, value_type in types.items():
+        yield from ((f"input {name}", breach) for breach in _tensor(value_type))
     producers: dict[str, Any] = {}
     for operation in values.operations(package.block):
         inputs = [named for block in operation.blocks for named in block.inputs]
-        declared.update((named.name, named.type) for named in (*inputs, *operation.outputs))
+        types.update((named.name, named.type) for named in (*inputs, *operation.outputs))
         for output in operation.outputs:
             producers[output.name] = operation
             # Compressed weights are exempt: a lookup table has two axes more than its weight.
-            breaches = [] if values.is_constant(operation) else list(_rank_breaches(output.type))
-            if operation.type == "pad":
-                shape = values.shape_of(declared[operation.inputs["x"].arguments[0].name])
-                amounts = _constant(operation, "pad", producers, package)
-                mode = _constant(operation, "mode", producers, package) or "constant"
-                breaches += _pad_breaches(shape, amounts, mode)
+            breaches = [] if values.is_constant(operation) else list(_tensor(output.type))
+            if rule := _BY_OPERATOR.get(operation.type):
+                breaches += rule(_Operands(operation, types, producers, package))
             yield from ((f"{operation.type} {output.name}", breach) for breach in breaches)
 
 
-def _constant(operation: Any, parameter: str, producers: dict[str, Any], package: Package) -> Any:
-    """The operand's value, or None if it is absent or computed at run time."""
-    if parameter not in operation.inputs:
-        return None
-    binding = operation.inputs[parameter].arguments[0]
-    if not binding.name:
-        return values.decode(binding.value, package)
-    producer = producers.get(binding.name)
-    if producer is None or producer.type != "const":
-        return None
-    return values.decode(producer.attributes["val"], package)
+def _tensor(value_type: Any) -> Iterator[_Breach]:
+    shape = values.shape_of(value_type)
+    if len(shape) > MAX_RANK:
+        yield _Breach("rank", f"has rank {len(shape)}: Core ML holds tensors up to rank {MAX_RANK}")
+    if 0 in shape:
+        reason = f"has the shape {shape}: Core ML is reported to fail on empty tensors"
+        yield _Breach("empty-tensor", reason, "notice")
 
 
-def _rank_breaches(value_type: Any) -> Iterator[Breach]:
-    if (rank := len(values.shape_of(value_type))) > MAX_RANK:
-        yield "rank", f"has rank {rank}: Core ML holds tensors up to rank {MAX_RANK}"
-
-
-def _pad_breaches(shape: list[int | None], amounts: Tensor | None, mode: str) -> Iterator[Breach]:
-    rank = len(shape)
+def _pad(operands: _Operands) -> Iterator[_Breach]:
+    shape, amounts = operands.shape("x"), operands.constant("pad")
+    rank, mode = len(shape), operands.constant("mode") or "constant"
     if amounts is None:
         if rank > 1:
-            yield "pad-run-time", f"has run-time amounts at rank {rank}: Core ML allows only rank 1"
+            reason = f"has run-time amounts at rank {rank}: Core ML allows only rank 1"
+            yield _Breach("pad-run-time", reason)
         return
     pairs = amounts.reshape(-1, 2).tolist()
     padded = {axis: pair for axis, pair in enumerate(pairs, rank - len(pairs)) if any(pair)}
     if any(min(pair) < 0 for pair in pairs):
-        yield "pad-negative", f"has the amounts {amounts.tolist()}: Core ML's pad cannot crop"
+        reason = f"has the amounts {amounts.tolist()}: Core ML's pad cannot crop"
+        yield _Breach("pad-negative", reason)
     if mode == "constant":
         return
     if early := [str(axis) for axis in padded if axis < rank - NATIVE_AXES]:
-        yield (
+        yield _Breach(
             "pad-axes",
-            (
-                f"{mode} padding on axis {', '.join(early)} of {rank}: "
-                "Core ML allows it only on the last two axes"
-            ),
+            f"{mode} padding on axis {', '.join(early)} of {rank}: "
+            "Core ML allows it only on the last two axes",
         )
     for axis, pair in padded.items():
         size = shape[axis]
         if size is not None and max(pair) > widest(mode, size):
-            yield (
+            yield _Breach(
                 "pad-size",
-                (
-                    f"{mode} padding of {max(pair)} on axis {axis}, of size {size}: "
-                    f"Core ML allows at most {widest(mode, size)}"
-                ),
+                f"{mode} padding of {max(pair)} on axis {axis}, of size {size}: "
+                f"Core ML allows at most {widest(mode, size)}",
             )
+
+
+def _linear(operands: _Operands) -> Iterator[_Breach]:
+    if not values.dtype_of(operands.type_of("x")).is_floating_point:
+        yield _Breach("integer-linear", "multiplies integers: Core ML loads it only for floats")
+
+
+def _matmul(operands: _Operands) -> Iterator[_Breach]:
+    if len(operands.shape("x")) == 1 and len(operands.shape("y")) > 2:
+        reason = "multiplies a vector by a batch: its declared shape is wrong, and Core ML crashes"
+        yield _Breach("vector-matmul", reason)
+
+
+def _conv(operands: _Operands) -> Iterator[_Breach]:
+    weight = operands.shape("weight")
+    if len(weight) != 3 or any(operands.constant(n) in (None, 1) for n in ("groups", "dilations")):
+        return
+    reason = "is 1-D, with both groups and dilation: Core ML crashes on that"
+    if weight[1] == 1:
+        reason += ", though no report names a depthwise one like this"
+    yield _Breach("grouped-dilated-conv1d", reason, "notice" if weight[1] == 1 else "violation")
+
+
+def _tile(operands: _Operands) -> Iterator[_Breach]:
+    if operands.constant("reps") is None:
+        reason = "gets its repetitions at run time: that is reported to crash, except on the CPU"
+        yield _Breach("run-time-tile", reason, "notice")
+
+
+def _norm(operands: _Operands) -> Iterator[_Breach]:
+    if len(operands.shape("x")) == MAX_RANK:
+        reason = f"has rank {MAX_RANK}: that is reported to crash on the GPU"
+        yield _Breach("norm-rank", reason, "notice")
+
+
+_BY_OPERATOR: dict[str, Callable[[_Operands], Iterator[_Breach]]] = {
+    "batch_norm": _norm,
+    "conv": _conv,
+    "instance_norm": _norm,
+    "linear": _linear,
+    "matmul": _matmul,
+    "pad": _pad,
+    "tile": _tile,
+}

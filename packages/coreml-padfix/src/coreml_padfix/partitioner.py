@@ -20,12 +20,12 @@ from coreml_padfix._upstream import OpOverload, StockSupport
 from coreml_padfix.pipeline import safe_specs
 from coreml_padfix.prepare import bound_for_cpu, is_skipped, prepare
 from coreml_padfix.rules import RULES
-from coreml_padfix.rules.padding import DECOMPOSE_PAD, on_cpu
+from coreml_padfix.rules.padding import on_cpu
 from coreml_padfix.rules.sizes import python_function
 
 _TIED = (
     "it shares with the CPU a value that a delegate cannot take or return, "
-    "such as a number, a byte tensor, or a tensor of a computed size"
+    "such as a number, a byte tensor, an empty one, or one of a computed size"
 )
 
 
@@ -80,27 +80,22 @@ class CoreMLPartitioner(RulePartitioner, stock.CoreMLPartitioner):  # type: igno
 
     def _supported(self, program: ExportedProgram) -> set[Node]:
         skipped, context = self.skip_ops_for_coreml_delegation, Context.of(program)
+        # The rules have already reported the pads that they refused, and those are pinned.
+        nodes = [
+            n for n in program.graph.nodes if n.op == "call_function" and not gate.is_pinned(n)
+        ]
         gated = {
             node: why
-            for node in program.graph.nodes
+            for node in nodes
             if not is_skipped(node.target, skipped) and (why := gate.why_gated(node, context))
         }
-        # The rules have already reported the pads that they refused.
-        known = {
-            _place(finding)
-            for finding in self.findings
-            if finding.kind == "refused" and finding.rule == DECOMPOSE_PAD.name
-        }
-        refusals = [gate.refusal(node, reason) for node, reason in gated.items()]
-        self.report(finding for finding in refusals if _place(finding) not in known)
+        self.report(gate.refusal(node, reason) for node, reason in gated.items())
         support = StockSupport(skipped, self.lower_full_graph, log=True)
         # Stock also takes `get_attr`, and so parts control flow from its branches.
         return {
             node
-            for node in program.graph.nodes
-            if node.op == "call_function"
-            and node not in gated
-            and (python_function(node) or support.is_node_supported({}, node))
+            for node in nodes
+            if node not in gated and (python_function(node) or support.is_node_supported({}, node))
         }
 
     def _report_followers(self, program: ExportedProgram, followers: set[Node]) -> None:
@@ -130,7 +125,3 @@ class CoreMLPartitioner(RulePartitioner, stock.CoreMLPartitioner):  # type: igno
             if self.lower_full_graph:
                 raise NotImplementedError(f"lower_full_graph=True, but:\n{finding}")
             warnings.warn(str(finding), stacklevel=2)
-
-
-def _place(finding: Finding) -> tuple[object, ...]:
-    return finding.module, finding.file, finding.line

@@ -13,6 +13,7 @@ from core_dimorder.graph import all_nodes
 from core_dimorder.movement.pads import Pad
 from coreml_padfix import gate
 from coreml_padfix.decompositions import with_portable_kernels
+from coreml_padfix.rules.division import IN_PLACE
 from coreml_padfix.rules.padding import on_cpu, why_refused
 from coreml_padfix.rules.sizes import EXACT_SIZES, python_function
 
@@ -26,8 +27,8 @@ def prepare(
     program: ExportedProgram, rules: Iterable[Rule], skipped: Collection[str]
 ) -> tuple[ExportedProgram, list[Finding]]:
     """A copy of `program` with `rules` applied, but not to the operators named in `skipped`."""
-    if _in_subgraphs(program):
-        # This inlines autocast and no_grad regions. Only control flow keeps its subgraphs.
+    if _in_subgraphs(program) or any(node.target in IN_PLACE for node in program.graph.nodes):
+        # This also inlines autocast and no_grad regions. Only control flow keeps its subgraphs.
         program = program.run_decompositions({})
     in_control_flow = [
         gate.refusal(node, on_cpu(pad, "Core ML's partitioner does not enter control flow"))
@@ -43,8 +44,8 @@ def prepare(
 
 def bound_for_cpu(program: ExportedProgram) -> set[Node]:
     """The nodes of an ATen program that are already sure to stay off the delegate."""
-    refused = [node for node in program.graph.nodes if (pad := Pad.of(node)) and why_refused(pad)]
-    return gate.with_followers(program, refused) | set(_in_subgraphs(program))
+    start = gate.ends(program).union(filter(gate.is_pinned, program.graph.nodes))
+    return gate.with_followers(program, start) | set(_in_subgraphs(program))
 
 
 def _in_subgraphs(program: ExportedProgram) -> list[Node]:
@@ -75,6 +76,9 @@ def _reads_a_divided_size(node: Node) -> bool:
 
 def _with_cpu_kernels(program: ExportedProgram) -> ExportedProgram:
     """Neither `aten.pad` nor our own operators have kernels, so only the delegate may keep them."""
+    for node in program.graph.nodes:
+        if (pad := Pad.of(node)) and why_refused(pad):
+            gate.pin(node)
     nodes = [node for node in bound_for_cpu(program) if Pad.of(node) or python_function(node)]
     for node in nodes:
         node.meta[_BOUND_FOR_CPU] = True

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 from torch import Tensor
 
@@ -67,17 +68,11 @@ class MilProgram:
         """The delegate's outputs for its `inputs`, in the types that the `.pte` declares.
 
         Mutable buffers start at zero, as Core ML's states do, and keep their values between runs.
-        Raises NotImplementedError for an operator that cannot be evaluated.
+        Raises NotImplementedError for an operator that cannot be evaluated, and ValueError for a
+        result whose shape is not the one that the MIL or the `.pte` declares.
         """
         outputs = self._run(inputs, self._states, lambda operation, results: None)
-        return [
-            (output if declared.sizes else output.reshape(())).to(
-                get_scalar_type(declared.scalar_type),
-                memory_format=torch.contiguous_format,
-                copy=True,
-            )
-            for output, declared in zip(outputs, self._results, strict=True)
-        ]
+        return [_as_returned(*pair) for pair in zip(outputs, self._results, strict=True)]
 
     @functools.cached_property
     def _work(self) -> list[Any]:
@@ -125,9 +120,7 @@ class MilProgram:
     def _accept(self, name: str, given: Tensor) -> Tensor:
         # Core ML has no inputs of rank 0.
         tensor, shape = torch.atleast_1d(given), values.shape_of(self._types[name])
-        if tensor.dim() != len(shape) or any(
-            size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)
-        ):
+        if not values.agree(tensor.shape, shape):
             raise ValueError(f"Input {name} must have shape {shape}, not {list(given.shape)}.")
         accepted: Tensor = tensor.to(values.dtype_of(self._types[name]))
         return accepted.contiguous()
@@ -186,10 +179,27 @@ def _apply_kernel(operation: Any, arguments: dict[str, Any]) -> list[Tensor]:
         )
     result = kernel(**arguments)
     results = [result] if isinstance(result, Tensor) else result
-    return [
-        tensor.to(values.dtype_of(output.type))
-        for tensor, output in zip(results, operation.outputs, strict=True)
-    ]
+    return [_as_declared(*pair) for pair in zip(results, operation.outputs, strict=True)]
+
+
+def _as_declared(result: Tensor, output: Any) -> Tensor:
+    if not values.agree(result.shape, shape := values.shape_of(output.type)):
+        raise ValueError(
+            f"The MIL declares {output.name} with shape {shape}, "
+            f"but its operator gives {list(result.shape)}."
+        )
+    return result.to(values.dtype_of(output.type))
+
+
+def _as_returned(output: Tensor, declared: schema.Tensor) -> Tensor:
+    if not values.fills(output.shape, declared):
+        raise ValueError(
+            f"The .pte declares an output of shape {list(declared.sizes)}, "
+            f"but the delegate gives {list(output.shape)}."
+        )
+    output = output.reshape(output.shape or [1] if declared.sizes else ())
+    dtype = get_scalar_type(declared.scalar_type)
+    return output.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 @functools.cache

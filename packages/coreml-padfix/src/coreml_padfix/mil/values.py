@@ -2,12 +2,13 @@
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from coremltools.proto import MIL_pb2
+from executorch.exir import schema
 from torch import Tensor
 
 from coreml_padfix._upstream import restore_elements_from_packed_bits
@@ -37,6 +38,20 @@ def shape_of(value_type: Any) -> list[int | None]:
         size.constant.size if size.HasField("constant") else None
         for size in _tensor_type(value_type).dimensions
     ]
+
+
+def agree(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
+    """Whether two shapes can be the same. None stands for any size."""
+    return len(first) == len(second) and all(
+        None in pair or pair[0] == pair[1] for pair in zip(first, second, strict=True)
+    )
+
+
+def fills(shape: Sequence[int | None], result: schema.Tensor) -> bool:
+    """Whether a delegate's output of `shape` fits the tensor that the `.pte` has for it."""
+    # A dynamic tensor declares only upper bounds, and Core ML returns a scalar with one axis.
+    is_static = result.shape_dynamism == schema.TensorShapeDynamism.STATIC
+    return agree(shape or [1], [size if is_static else None for size in result.sizes] or [1])
 
 
 def dtype_of(value_type: Any) -> torch.dtype:

@@ -6,7 +6,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from core_dimorder.graph import operator_of
 from core_dimorder.movement.pads import Pad
-from coreml_padfix.limits import BYTES, MAX_RANK, NATIVE_AXES, has_type, pads_axis
+from coreml_padfix.limits import BYTES, MAX_RANK, NATIVE_AXES, has_type, is_empty, pads_axis
 
 aten = torch.ops.aten
 
@@ -18,10 +18,10 @@ _WITHOUT_CONVERTER = {
 _INT32 = torch.iinfo(torch.int32)
 
 
-def why_unholdable(pad: Pad) -> str | None:
+def why_unholdable(pad: Pad, *, any_rank: bool = False) -> str | None:
     """Why no form of `pad` can run on Core ML, or None if some form can."""
     x = pad.tensor
-    if x.dim() > MAX_RANK:
+    if x.dim() > MAX_RANK and not any_rank:
         return f"Core ML holds tensors only up to rank {MAX_RANK}"
     if not has_type(x.dtype):
         return f"Core ML has no {x.dtype}"
@@ -29,7 +29,7 @@ def why_unholdable(pad: Pad) -> str | None:
         return "coremltools has only its own pad for complex tensors"
     if x.dtype in BYTES and _comes_from_an_input(pad.x):
         return f"coremltools takes no input of {x.dtype}"
-    if any(statically_known_true(tensor.numel() == 0) for tensor in (x, pad.node.meta["val"])):
+    if is_empty(x) or is_empty(pad.node.meta["val"]):
         return "Core ML has no empty tensors"
     if isinstance(pad.value, Node):
         return "Core ML needs the fill value to be a constant"

@@ -19,7 +19,7 @@ from coreml_padfix.rules.repair import repair
 aten = torch.ops.aten
 
 # Each operator's number of spatial axes.
-_POOLS: dict[object, int] = {
+POOLS: dict[object, int] = {
     aten.avg_pool1d.default: 1,
     aten.avg_pool2d.default: 2,
     aten.avg_pool3d.default: 3,
@@ -36,8 +36,11 @@ _CONVOLUTIONS: dict[object, int] = {
     aten.conv2d.padding: 2,
     aten.conv3d.default: 3,
     aten.conv3d.padding: 3,
+    aten.conv_transpose1d.default: 1,
+    aten.conv_transpose2d.input: 2,
+    aten.conv_transpose3d.input: 3,
 }
-_WINDOWS = _POOLS | _CONVOLUTIONS
+_WINDOWS = POOLS | _CONVOLUTIONS
 
 
 def _is_shorthand(argument: object) -> bool:
@@ -46,7 +49,7 @@ def _is_shorthand(argument: object) -> bool:
 
 def _expand(node: Node, context: Context) -> Rewrite | None:
     operator, named = operator_of(node), arguments(node)
-    axes = _POOLS[operator]
+    axes = POOLS[operator]
     if axes > 1 and any(map(_is_shorthand, named.values())):
         cause = "coremltools needs a pooling's padding and window for each axis"
     elif "dilation" in named and len(node.args) < 3:
@@ -73,5 +76,5 @@ def _batch(node: Node, context: Context) -> Rewrite | None:
     return repair(node, "rewritten with a batch of one", cause, replacement)
 
 
-EXPAND_POOLING = Rule("expand-pooling", _POOLS, _expand)
+EXPAND_POOLING = Rule("expand-pooling", POOLS, _expand)
 BATCH_WINDOWS = Rule("batch-windows", _WINDOWS, _batch)

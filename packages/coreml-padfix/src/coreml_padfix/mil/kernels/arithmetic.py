@@ -139,7 +139,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     **{name: _binary(getattr(torch, name)) for name in _SAME_NAME_BINARY},
     "equal": _binary(torch.eq),
     "floor_div": _binary(torch.floor_divide),
-    "mod": _binary(torch.remainder),
+    # On a Mac the result has the sign of `x`, though coremltools folds constants as Python does.
+    "mod": _binary(torch.fmod),
     "real_div": _binary(torch.true_divide),
     "round": _unary(torch.round),
     "cast": lambda x, dtype: x,

@@ -102,13 +102,13 @@ def avg_pool(
     widths = _widths(x, pad_type, pad, kernel_sizes, strides)
     overhang = _overhang(x, widths, kernel_sizes, strides, ceil_mode)
     pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.dim() - 3]
-
-    def average(values: Tensor, padding: float) -> Tensor:
-        padded = _pad(_pad(values, widths, padding), overhang)
-        return pool(padded, kernel_sizes.tolist(), strides.tolist())
-
-    counted = average(torch.ones_like(x[:1, :1]), 0.0 if exclude_padding_from_average else 1.0)
-    return average(x, 0.0) / counted
+    padded = _pad(_pad(x, widths), overhang)
+    mean = pool(padded, kernel_sizes.tolist(), strides.tolist())
+    if not exclude_padding_from_average:
+        # Unlike PyTorch, Core ML counts the overhang as padding: coremltools PR 2844.
+        return mean
+    inside = _pad(_pad(torch.ones_like(x[:1, :1]), widths), overhang)
+    return mean / pool(inside, kernel_sizes.tolist(), strides.tolist())
 
 
 def _resize(x: Tensor, height: int, width: int, mode: str, align: bool | None = None) -> Tensor:

@@ -1,8 +1,9 @@
-"""Bring a GroupNorm on 5-D input, which video models pair with their pads, within rank 5.
+"""Compute the norms of 5-D input, which video models pair with their pads, at rank 4.
 
-group_norm(x)  ->  group_norm(x.flatten(3)).reshape(x.shape)
+norm(x)  ->  norm(x.flatten(3)).reshape(x.shape)
 
-coremltools splits the channel axis in two, which makes rank 6 of rank 5.
+For a GroupNorm, coremltools splits the channel axis in two, which makes rank 6 of rank 5. The
+other norms are reported to crash Core ML on the GPU.
 """
 
 from functools import partial
@@ -21,7 +22,16 @@ from coreml_padfix.rules.repair import repair
 
 aten = torch.ops.aten
 
-_OPERATORS = (aten.group_norm.default, aten.native_group_norm.default)
+_OTHER_NORMS = (
+    aten.batch_norm.default,
+    aten._native_batch_norm_legit_no_training.default,
+    aten.instance_norm.default,
+)
+_CONVOLUTIONS = (
+    *(aten.conv3d.default, aten.conv3d.padding),
+    *(aten.conv_transpose3d.input, aten.convolution.default),
+)
+_GROUP_NORMS = (aten.group_norm.default, aten.native_group_norm.default)
 _CAUSE = f"coremltools reshapes a {MAX_RANK}-D GroupNorm to a rank that Core ML cannot hold"
 
 
@@ -43,7 +53,7 @@ def _by_instance(
     return result if bias is None else result + bias.reshape(-1, 1, 1, 1)
 
 
-def _check(node: Node, context: Context) -> Rewrite | None:
+def _check_group_norm(node: Node, context: Context) -> Rewrite | None:
     x, *others = arguments(node).values()
     if rank(x) != MAX_RANK:
         return None
@@ -54,4 +64,18 @@ def _check(node: Node, context: Context) -> Rewrite | None:
     return repair(node, "rewritten at rank 4", _CAUSE, replacement)
 
 
-FLATTEN_GROUP_NORM = Rule("flatten-group-norm", _OPERATORS, _check)
+def _check_norm(node: Node, context: Context) -> Rewrite | None:
+    operator, named = operator_of(node), arguments(node)
+    x, *others = named.values()
+    if rank(x) != MAX_RANK or named.get("training"):
+        return None
+    # coremltools folds a BatchNorm into the convolution before it.
+    is_folded = operator_of(x) in _CONVOLUTIONS and len(x.users) == 1
+    if is_folded and operator is not aten.instance_norm.default:
+        return None
+    reason = f"rewritten at rank 4: at rank {MAX_RANK} this norm can crash Core ML on the GPU"
+    return Rewrite(reason, {node: partial(_flattened, operator, x, *others)})
+
+
+FLATTEN_GROUP_NORM = Rule("flatten-group-norm", _GROUP_NORMS, _check_group_norm)
+FLATTEN_NORM = Rule("flatten-norm", _OTHER_NORMS, _check_norm)

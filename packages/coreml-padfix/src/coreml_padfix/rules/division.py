@@ -1,0 +1,66 @@
+"""Keep the rounding of a float that is divided by one.
+
+x // 1  ->  floor(x / 1)
+x % 1   ->  x - floor(x / 1) * 1
+
+coremltools' `noop_elimination` takes `floor_div(x, 1)` for `x`, so the remainder comes out as 0.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from core_dimorder import Context, Rewrite, Rule
+from core_dimorder.graph import arguments, dtype, is_tensor, operator_of
+from coreml_padfix.rules.repair import repair
+
+aten = torch.ops.aten
+
+_REMAINDERS = (aten.remainder.Scalar, aten.remainder.Tensor)
+_QUOTIENTS = (
+    *(aten.floor_divide.default, aten.floor_divide.Scalar),
+    *(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.divide.Tensor_mode, aten.divide.Scalar_mode),
+)
+# A rule cannot replace these, so a program that has one is made functional first.
+IN_PLACE = (
+    *(aten.remainder_.Scalar, aten.remainder_.Tensor, aten.div_.Tensor_mode, aten.div_.Scalar_mode),
+    *(aten.floor_divide_.Scalar, aten.floor_divide_.Tensor),
+)
+# Operators whose result coremltools knows, although it takes its shape from a tensor or a size.
+_ONES = (aten.ones_like.default, aten.new_ones.default, aten.ones.default)
+_FILLS = (aten.full_like.default, aten.new_full.default, aten.full.default)
+
+
+def _quotient(x: Tensor, one: Any) -> Tensor:
+    return torch.floor(x / one)
+
+
+def _remainder(x: Tensor, one: Any) -> Any:
+    return x - _quotient(x, one) * one
+
+
+def _is_one(divisor: object, context: Context) -> bool:
+    if isinstance(divisor, Node):
+        if operator_of(divisor) in _FILLS:
+            return _is_one(arguments(divisor)["fill_value"], context)
+        if operator_of(divisor) in _ONES:
+            return True
+        divisor = context.constant(divisor)
+    # The pass runs again after the constants are rounded to fp16.
+    return divisor is not None and bool((torch.as_tensor(divisor).half() == 1).all())
+
+
+def _check(node: Node, context: Context) -> Rewrite | None:
+    x, divisor, *mode = arguments(node).values()
+    rounds_a_float = is_tensor(x) and dtype(x).is_floating_point and mode in ([], ["floor"])
+    if not (rounds_a_float and _is_one(divisor, context)):
+        return None
+    form = _remainder if operator_of(node) in _REMAINDERS else _quotient
+    cause = "coremltools deletes a floor division by one, and with it the rounding"
+    return repair(node, "rewritten with floor", cause, partial(form, x, divisor))
+
+
+KEEP_FLOOR = Rule("keep-floor", _REMAINDERS + _QUOTIENTS, _check)

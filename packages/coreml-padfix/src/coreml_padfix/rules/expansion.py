@@ -1,0 +1,42 @@
+"""Repeat a dynamic tensor a fixed number of times, where the model asks for no more than that.
+
+mask.expand(batch, length, 768)  ->  mask.repeat(1, 1, 768)
+
+coremltools works out the repetitions at run time if any size is dynamic. The result's shape then
+depends on data, which is reported to crash Core ML on the GPU and the Neural Engine.
+"""
+
+from functools import partial
+
+import torch
+from torch.fx import Node
+
+from core_dimorder import Context, Rewrite, Rule
+from core_dimorder.graph import is_static, operand, rank, shape
+
+aten = torch.ops.aten
+
+_OPERATORS = (
+    *(aten.expand.default, aten.expand_copy.default),
+    *(aten.expand_as.default, aten.broadcast_to.default),
+)
+_REASON = "rewritten with fixed repetitions: Core ML can crash on those that it gets at run time"
+
+
+def _check(node: Node, context: Context) -> Rewrite | None:
+    # A write to the operand shows in an expanded view, and would not in a copy.
+    if is_static(node) or context.is_written(node):
+        return None
+    x = operand(node)
+    sizes = (1,) * (rank(node) - rank(x)) + shape(x)
+    repeats = [
+        new if isinstance(old, int) and old == 1 else 1
+        for old, new in zip(sizes, shape(node), strict=True)
+    ]
+    if not all(isinstance(count, int) for count in repeats):
+        return None
+    is_idle = repeats == [1] * rank(x)
+    return Rewrite(_REASON, {node: x if is_idle else partial(aten.repeat.default, x, repeats)})
+
+
+FIX_REPETITIONS = Rule("fix-repetitions", _OPERATORS, _check)
