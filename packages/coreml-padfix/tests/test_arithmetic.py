@@ -121,5 +121,12 @@ def test_a_norm_of_video_runs_at_rank_4():
     assert rules_of(assert_delegated(model, x)) == ["flatten-norm"] * 2
 
 
+def test_an_instance_norm_uses_its_running_statistics():
+    norm, x = nn.InstanceNorm2d(2, momentum=1, track_running_stats=True), torch.randn(1, 2, 4, 5)
+    norm(x * 3 + 1)
+    assert stock_fails(norm, x)
+    assert rules_of(assert_delegated(norm, x)) == ["use-running-statistics"]
+
+
 def test_a_batch_norm_still_folds_into_its_convolution():
     assert_as_on_stock(nn.Sequential(nn.Conv3d(2, 2, 1), nn.BatchNorm3d(2)), torch.randn(VIDEO))

@@ -1,5 +1,9 @@
 """Real models, in small configurations with seeded weights."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import coremltools as ct
 import kornia
 import pytest
@@ -14,6 +18,8 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchvision.models import resnet18
 from torchvision.models.video import r3d_18
+
+from coreml_padfix import check, mil
 
 
 def round_trip(vae):
@@ -74,6 +80,15 @@ def test_a_model_that_stock_breaks_is_legal_delegated_and_right(make):
     x = torch.randn(shape)
     assert stock_fails(model, x, **FP32)
     assert_delegated(model, x, torch.randn(shape), tolerance=1e-3, **FP32)
+
+
+def test_the_example_writes_a_checked_program(tmp_path, monkeypatch, capsys):
+    script, output = Path(__file__).parents[3] / "examples" / "coreml.py", tmp_path / "model.pte"
+    monkeypatch.setattr(sys, "argv", [script.name, str(output), "--height", "32"])
+    runpy.run_path(str(script))
+    assert "circular padding on axes 2, 3 of 4 rewritten" in capsys.readouterr().out
+    assert check(output.read_bytes()) == []
+    assert len(mil.delegates(output.read_bytes())) == 1
 
 
 # CoreMLQuantizer takes a minute to build its patterns, whatever the model.

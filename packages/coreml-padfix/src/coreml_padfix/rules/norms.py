@@ -1,9 +1,10 @@
-"""Compute the norms of 5-D input, which video models pair with their pads, at rank 4.
+"""Norms that Core ML cannot hold, crashes on, or gets wrong.
 
-norm(x)  ->  norm(x.flatten(3)).reshape(x.shape)
+norm(x), at rank 5                    ->  norm(x.flatten(3)).reshape(x.shape)
+instance_norm(x, running statistics)  ->  batch_norm(x, running statistics)
 
 For a GroupNorm, coremltools splits the channel axis in two, which makes rank 6 of rank 5. The
-other norms are reported to crash Core ML on the GPU.
+other norms are reported to crash Core ML on the GPU at rank 5.
 """
 
 from functools import partial
@@ -77,5 +78,15 @@ def _check_norm(node: Node, context: Context) -> Rewrite | None:
     return Rewrite(reason, {node: partial(_flattened, operator, x, *others)})
 
 
+def _check_statistics(node: Node, context: Context) -> Rewrite | None:
+    x, weight, bias, mean, variance, use_input_stats, *others = arguments(node).values()
+    if use_input_stats:
+        return None
+    form = partial(aten.batch_norm.default, x, weight, bias, mean, variance, False, *others)
+    cause = "coremltools ignores the running statistics of an InstanceNorm"
+    return repair(node, "rewritten as a BatchNorm", cause, form)
+
+
+USE_STATISTICS = Rule("use-running-statistics", [aten.instance_norm.default], _check_statistics)
 FLATTEN_GROUP_NORM = Rule("flatten-group-norm", _GROUP_NORMS, _check_group_norm)
 FLATTEN_NORM = Rule("flatten-norm", _OTHER_NORMS, _check_norm)
