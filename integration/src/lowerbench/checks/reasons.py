@@ -36,7 +36,7 @@ def plain(node: Node, said: str) -> str:
     return said
 
 
-def xnnpack(node: Node, taken: Collection[str], said: str = "") -> str:
+def xnnpack_reason(node: Node, taken: Collection[str], said: str = "") -> str:
     """`taken` are the operators that the partitioner has a rule for, such as `mul.Tensor`."""
     if said:
         return _xnnpack_operands(node) if said == _INVALID_DTYPE else said

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
+from lowerbench.checks.reasons import xnnpack_reason
 from lowerbench.targets.base import Target
 
 
@@ -35,13 +36,7 @@ class Xnnpack(Target):
     def rejections(
         self, partitioner: Partitioner, program: ExportedProgram
     ) -> Iterator[Mapping[Node, str]]:
-        reasons = {
-            node: "XNNPACK has no such operator"
-            if getattr(node.target, "__name__", "").removeprefix("aten.")
-            not in partitioner.target_partitioner_configs
-            else "XNNPACK takes this operator only in other patterns, types or shapes"
-            for node in program.graph.nodes
-        }
+        reasons: dict[Node, str] = {}
         logger = logging.getLogger("executorch.backends.xnnpack.partition.config")
         listener, level = _Listener(), logger.level
         logger.addHandler(listener)
@@ -51,7 +46,9 @@ class Xnnpack(Target):
         finally:
             logger.removeHandler(listener)
             logger.setLevel(level)
-        reasons.update(listener.reasons)
+        taken = partitioner.target_partitioner_configs
+        for node in program.graph.nodes:
+            reasons[node] = xnnpack_reason(node, taken, listener.reasons.get(node, ""))
 
 
 class _Listener(logging.Handler):
