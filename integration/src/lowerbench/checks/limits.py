@@ -40,7 +40,8 @@ _DEVIATIONS = 6
 # The worst value, and the worst slice, stray further than the average does.
 _PEAK, _SLICE = 2.0, 2.5
 # A part that varies by less than this share of 1, or of a smaller whole, is nearly constant.
-_QUIET = 0.1
+# Values from 0 to 1 may be scores, which matter even when none is high.
+_QUIET, _QUIET_SCORES = 0.5, 0.1
 
 
 class Noise(NamedTuple):
@@ -72,21 +73,28 @@ def scale_of(y: Tensor, samples: int = 1) -> Scale:
 def beyond_limits(x: Tensor, y: Tensor, limits: Limits, noise: Noise | None) -> str:
     """How `x` is too far from `y`, and where; or an empty string. Axis 0 counts the samples."""
     whole = scale_of(y, len(y))
-    if fault := _beyond(x, y, whole, limits, noise):
-        return _worst_slice(x, y, whole, limits, noise) or fault
+    overall = _beyond(x, y, whole, limits, noise)
     for name, mask in own_scale_parts(y):
-        values = y[mask]
-        scale, unit = scale_of(values, len(y)), min(1.0, whole.extent)
-        is_dead = (values == values.median()).double().mean() > 0.5
-        if is_dead or values.max() - values.min() < _QUIET * unit:
-            if math.isinf(limits.largest):
-                continue  # It holds no signal for quantizing to lose.
-            # What a ReLU cuts off was as large as the rest, and so were its errors.
-            least = whole if is_dead else Scale(unit, unit / 4)
-            scale = Scale(*map(max, scale, least))
-        if fault := _beyond(x[mask], values, scale, limits, noise and noise.select(mask)):
+        if (scale := _scale_of_part(y[mask], len(y), whole, limits)) is None:
+            continue
+        fault = _beyond(x[mask], y[mask], scale, limits, noise and noise.select(mask))
+        # A part is named only if the rest is right.
+        if fault and not (overall and _beyond(x.where(~mask, y), y, whole, limits, noise)):
             return f"{name} {fault}"
-    return _worst_slice(x, y, whole, limits, noise)
+    return _worst_slice(x, y, whole, limits, noise) or overall
+
+
+def _scale_of_part(values: Tensor, samples: int, whole: Scale, limits: Limits) -> Scale | None:
+    """A dead or nearly constant part has no scale of its own, and no signal for int8 to lose."""
+    own, unit = scale_of(values, samples), min(1.0, whole.extent)
+    is_dead = (values == values.median()).double().mean() > 0.5
+    low, high = values.min(), values.max()
+    if not is_dead and high - low >= unit * (_QUIET_SCORES if low >= 0 and high <= 1 else _QUIET):
+        return own
+    if math.isinf(limits.largest):
+        return None
+    # What a ReLU cuts off was as large as the rest, and so were its errors.
+    return Scale(*map(max, own, whole if is_dead else Scale(unit, unit / 4)))
 
 
 def unseen_share(y: Tensor, limits: Limits, noise: Noise | None) -> float:
@@ -147,6 +155,6 @@ def _worst_slice(x: Tensor, y: Tensor, whole: Scale, limits: Limits, noise: Nois
         if is_wrong.any():
             where = name_of(is_wrong.nonzero().flatten().tolist(), axis)
             amounts = f"{near[is_wrong].max():.3g} (RMS); rounding explains about {everywhere:.3g}"
-            found.append((is_wrong.double().mean().item(), f"{where} is off by {amounts}"))
-    # The axis on which the fewest slices are wrong says most.
-    return min(found)[1] if found else ""
+            found.append((near[is_wrong].max().item(), f"{where} is off by {amounts}"))
+    # The axis on which the error is most concentrated says most.
+    return max(found)[1] if found else ""

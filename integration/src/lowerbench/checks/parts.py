@@ -24,10 +24,10 @@ class Part(NamedTuple):
 
 def own_scale_parts(samples: Tensor) -> Iterator[Part]:
     """Axis 0 of `samples` counts the samples, so an output's axis n is axis n + 1 here."""
+    yield from _beside_a_fill(samples)
     for axis in range(1, samples.dim()):
         if samples.shape[axis] > 1:
             yield from _small_slices(samples, axis)
-    yield from _beside_a_fill(samples)
 
 
 def slices(values: Tensor, axis: int) -> Tensor:

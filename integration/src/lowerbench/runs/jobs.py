@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lowerbench import targets
 from lowerbench.models import sources
@@ -63,9 +63,20 @@ def reduce_command(result: Result, settings: Settings) -> str | None:
     """The command that finds the operator at fault, if the model got far enough to have one."""
     if result.failure is None or result.status == "unverified" or result.failure.stage == "model":
         return None
+    model = f"./{result.model}" if result.model.startswith("-") else result.model
+    flags = lowering_flags(
+        replace(settings, channels_last=result.channels_last), "--lowering-timeout"
+    )
+    return shlex.join(
+        ["lowerbench", "reduce", model, "-t", result.target, "--variant", result.variant, *flags]
+    )
+
+
+def lowering_flags(settings: Settings, timeout: str) -> list[str]:
+    """The flags that give these settings again. `timeout` is the name of the flag for that."""
     usual, tolerance = Settings(), settings.tolerance
     switches = {
-        "--channels-last": result.channels_last,
+        "--channels-last": settings.channels_last,
         "--int8-io": settings.int8_io,
         "--bgr": settings.bgr,
         "--no-pretrained": not settings.pretrained,
@@ -83,13 +94,11 @@ def reduce_command(result: Result, settings: Settings) -> str | None:
         ("images", settings.image_folder),
         *changed,
         *vars(tolerance).items(),
-        ("lowering_timeout", None if settings.timeout == usual.timeout else settings.timeout),
+        (timeout.lstrip("-"), None if settings.timeout == usual.timeout else settings.timeout),
     ]
-    model = f"./{result.model}" if result.model.startswith("-") else result.model
-    words = ["lowerbench", "reduce", model, "-t", result.target, "--variant", result.variant]
-    words += [flag for flag, is_on in switches.items() if is_on]
+    words = [flag for flag, is_on in switches.items() if is_on]
     for name, value in options:
         if value is not None:
             text = ",".join(map(str, value)) if isinstance(value, tuple) else value
             words.append(f"--{name.replace('_', '-')}={text}")
-    return shlex.join(words)
+    return words

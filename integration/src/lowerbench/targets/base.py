@@ -15,6 +15,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 import core_dimorder
 from core_dimorder import Finding
 from lowerbench.checks.delegation import REASON
+from lowerbench.checks.reasons import plain
 from lowerbench.execution.relay import Emulator
 from lowerbench.models.model import Recipe
 from lowerbench.report.format import Cost, Latency, Memory, Timed
@@ -125,7 +126,7 @@ class Target:
                 with target.rejections(self, exported_program) as reasons:
                     result = super().partition(exported_program)
                 for node, reason in reasons.items():
-                    node.meta[REASON] = " ".join(reason.split()).rstrip(".")
+                    node.meta[REASON] = plain(node, reason)
                 return result
 
         return Explaining
