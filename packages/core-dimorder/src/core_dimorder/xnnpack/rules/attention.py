@@ -1,0 +1,193 @@
+"""Attention, matrix products and softmax, without the CPU kernels that stock leaves in them.
+
+scaled_dot_product_attention  ->  bmm, softmax, bmm, with no guard against fully masked rows
+matmul of equal batches       ->  bmm, with no `expand` before it
+softmax over any axis         ->  permute, softmax over the last axis, permute
+"""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from core_dimorder.graph import arguments, dtype, is_tensor, rank, shape
+from core_dimorder.layout.strides import Layout, declared_layout
+from core_dimorder.movement.constants import MAX_GROWTH
+from core_dimorder.rules.context import Context
+from core_dimorder.rules.rule import Refusal, Rewrite, Rule
+from core_dimorder.xnnpack.rules.support import (
+    NEED_NHWC,
+    arrives_in_nhwc,
+    at_run_time,
+    is_among_cpu_kernels,
+    name_of,
+    obstacle,
+    pixels,
+    reshape,
+)
+
+aten = torch.ops.aten
+
+_SOFTMAXES = {aten.softmax.int, aten._softmax.default, aten.special_softmax.default}
+_MAY_START_NHWC = NEED_NHWC | {"convolution", "mean", "prelu", "max", "amax", "instance_norm"}
+_END_NHWC = {"view", "reshape", "linear", "matmul", "scaled_dot_product_attention"}
+
+
+def _stacked(x: Tensor) -> Tensor:
+    """The matrices of `x` in one batch."""
+    return x if x.dim() == 3 else reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:]))
+
+
+def batched_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, for equal batches."""
+    product = torch.bmm(_stacked(a), _stacked(b))
+    return product if a.dim() == 3 else reshape(product, (*a.shape[:-1], b.shape[-1]))
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """Attention in which every row sees some key. As in PyTorch, it is computed in float32."""
+    q, k, v = (
+        _stacked(x) if x.dtype == torch.float32 else _stacked(x).float()
+        for x in (query, key, value)
+    )
+    scores = torch.bmm(q * scale, k.permute(0, 2, 1))
+    if bias is not None:
+        scores = _stacked(reshape(scores, (*query.shape[:-1], key.shape[-2])) + bias)
+    result = torch.bmm(scores.softmax(-1), v)
+    result = result if query.dtype == torch.float32 else result.to(query.dtype)
+    return result if query.dim() == 3 else reshape(result, (*query.shape[:-1], value.shape[-1]))
+
+
+def softmax(x: Tensor, axis: int, from_nhwc: bool) -> Tensor:
+    """`x.softmax(axis)`, as a softmax over the last axis."""
+    order = [*(other for other in range(x.dim()) if other != axis), axis]
+    if order == [0, 2, 3, 1]:
+        result = pixels(x, from_nhwc=from_nhwc).softmax(-1)
+    else:
+        result = over_last_axis(x.permute(order))
+    return result.permute([order.index(other) for other in range(x.dim())])
+
+
+def over_last_axis(x: Tensor) -> Tensor:
+    """In NHWC, XNNPACK would take a softmax over the channels. A reshape ends that layout."""
+    return (reshape(x, x.shape) if x.dim() == 4 else x).softmax(-1)
+
+
+def _have_equal_batches(*operands: Node) -> bool:
+    first, *others = operands
+    return rank(first) >= 3 and all(
+        rank(other) == rank(first)
+        and all(
+            statically_known_true(a == b)
+            for a, b in zip(shape(first)[:-2], shape(other)[:-2], strict=True)
+        )
+        for other in others
+    )
+
+
+@at_run_time
+def _check_matmul(node: Node, context: Context) -> Rewrite | Refusal | None:
+    a, b = arguments(node).values()
+    if not _have_equal_batches(a, b):
+        return None
+    return obstacle(node, dynamic=True) or Rewrite(
+        "rewritten as bmm, with no copy of its operands", {node: partial(batched_product, a, b)}
+    )
+
+
+@at_run_time
+def _check_attention(node: Node, context: Context) -> Rewrite | Refusal | None:
+    given = arguments(node)
+    query, key, value = given["query"], given["key"], given["value"]
+    if given["dropout_p"]:
+        return Refusal("left as it is: it has dropout")
+    if not _have_equal_batches(query, key, value):
+        return Refusal("left as it is: its queries, keys and values have different batches")
+    bias = _bias(given["attn_mask"], given["is_causal"], query, key, context)
+    if isinstance(bias, Refusal):
+        return bias
+    if refusal := obstacle(node, dynamic=True, operands=(query, key, value)):
+        return refusal
+    depth, scale = shape(query)[-1], given["scale"]
+    if scale is None and isinstance(depth, int):
+        scale = depth**-0.5
+    if not isinstance(scale, int | float):
+        return Refusal("left as it is: its scale is known only at run time")
+    return Rewrite(
+        "rewritten without a guard against fully masked rows, since it has none",
+        {node: partial(attend, query, key, value, bias, float(scale))},
+    )
+
+
+def _bias(
+    mask: Node | None, is_causal: bool, query: Node, key: Node, context: Context
+) -> Tensor | Refusal | None:
+    """What the mask adds to the scores, if it is known to leave a key in every row."""
+    if mask is None and not is_causal:
+        return None
+    unknown = Refusal("left as it is: its mask is known only at run time, and may hide a whole row")
+    sizes = shape(mask) if mask is not None else (shape(query)[-2], shape(key)[-2])
+    if not all(isinstance(size, int) for size in sizes):
+        return unknown
+    if 4 * math.prod(sizes) > MAX_GROWTH:
+        return Refusal(f"left as it is: its mask would take more than {MAX_GROWTH:,} bytes")
+    bias = torch.ones(sizes, dtype=torch.bool).tril() if mask is None else context.constant(mask)
+    if bias is None:
+        return unknown
+    if bias.dtype == torch.bool:
+        bias = torch.zeros(sizes).masked_fill(~bias, -math.inf)
+    if not bias.isfinite().any(-1).all():
+        return Refusal("left as it is: its mask hides a whole row")
+    return bias.detach().float().contiguous()
+
+
+@at_run_time
+def _check_softmax(node: Node, context: Context) -> Rewrite | Refusal | None:
+    x, axis, result_type = arguments(node).values()
+    if rank(x) == 0 or axis % rank(x) == rank(x) - 1:
+        return None
+    if result_type and result_type != dtype(x):
+        return Refusal("left as it is: it also changes the type")
+    if is_among_cpu_kernels(node):
+        return Refusal("left as it is: its neighbours run on the CPU, so it would add a delegate")
+    return obstacle(node, dynamic=True) or Rewrite(
+        "rewritten as a softmax over the last axis, between two permutes",
+        {node: partial(softmax, x, axis % rank(x), arrives_in_nhwc(x))},
+    )
+
+
+def _check_last_axis(node: Node, context: Context) -> Rewrite | None:
+    x, axis, result_type = arguments(node).values()
+    if rank(x) != 4 or axis % 4 != 3 or (result_type and result_type != dtype(x)):
+        return None
+    if obstacle(node, dynamic=True) or not _may_arrive_in_nhwc(x):
+        return None
+    reason = "given a reshaped operand: in NHWC, XNNPACK would take it over the channels"
+    return Rewrite(reason, {node: partial(over_last_axis, x)})
+
+
+def _may_arrive_in_nhwc(x: Node) -> bool:
+    """Unlike the forecast, this decides on numbers, so it follows every operator of rank 4."""
+    seen, pending = {x}, [x]
+    while pending:
+        node = pending.pop()
+        if (is_tensor(node) and rank(node) != 4) or name_of(node) in _END_NHWC:
+            continue
+        if name_of(node) in _MAY_START_NHWC or (
+            is_tensor(node)
+            and node.op == "placeholder"
+            and declared_layout(node.meta["val"]) is Layout.CHANNELS_LAST
+        ):
+            return True
+        pending += [each for each in node.all_input_nodes if each not in seen]
+        seen.update(node.all_input_nodes)
+    return False
+
+
+ATTENTION = Rule("attention", {aten.scaled_dot_product_attention.default}, _check_attention)
+MATMUL = Rule("matmul", {aten.matmul.default}, _check_matmul)
+SOFTMAX = Rule("softmax", _SOFTMAXES, _check_softmax)
+SOFTMAX_IN_NHWC = Rule("softmax-in-nhwc", _SOFTMAXES, _check_last_axis)

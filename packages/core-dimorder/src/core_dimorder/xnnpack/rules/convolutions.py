@@ -1,0 +1,196 @@
+"""Convolutions in the shapes for which XNNPACK has fast kernels.
+
+depthwise, above 25 taps     ->  a sum of dilated depthwise convolutions of at most 25 taps
+at most 4 output channels    ->  two rows at a time, as twice the channels, and a permute
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from core_dimorder.graph import arguments, is_static, rank, shape
+from core_dimorder.rules.context import Context
+from core_dimorder.rules.rule import Refusal, Rewrite, Rule
+from core_dimorder.xnnpack.rules.support import at_run_time, name_of, obstacle
+
+aten = torch.ops.aten
+
+Pair = tuple[int, int]
+
+CONVOLUTIONS = {aten.conv2d.default, aten.conv2d.padding}
+# Above this, a depthwise convolution runs as one matrix product for each channel.
+MAX_TAPS = 25
+_MAX_PIECES = 16
+# Matrix kernels compute at least 8 output channels at a time, on Arm as on x86.
+_NARROW = 4
+# With fewer products for each output, the permute costs more than the wider kernel saves.
+_MIN_DEPTH = 128
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A 2-D convolution of a batch, with constant weights and the same padding on both sides."""
+
+    x: Node
+    weight: Tensor
+    bias: Tensor | None
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    groups: int
+    is_quantized: bool
+
+    @classmethod
+    def of(cls, node: Node, context: Context) -> Self | None:
+        if node.target not in CONVOLUTIONS or rank(node) != 4:
+            return None
+        x, weight, bias, stride, padding, dilation, groups = arguments(node).values()
+        tensors = [each for each in (weight, bias) if each is not None]
+        if not all(context.is_constant(each) and _may_be_replaced(each) for each in tensors):
+            return None
+        dilation = _pair(dilation)
+        if isinstance(padding, str):
+            reach = [d * (k - 1) for d, k in zip(dilation, shape(weight)[2:], strict=True)]
+            if padding == "same" and any(each % 2 for each in reach):
+                return None
+            padding = [each // 2 if padding == "same" else 0 for each in reach]
+        if not all(isinstance(each, int) for each in (*stride, *padding, groups)):
+            return None
+        values = [context.constant(each) for each in (weight, bias)]
+        kernel, offset = (None if value is None else value.detach() for value in values)
+        assert kernel is not None
+        is_quantized = name_of(weight).startswith("dequantize")
+        return cls(x, kernel, offset, _pair(stride), _pair(padding), dilation, groups, is_quantized)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.stride == self.dilation == (1, 1) and self.groups == 1 and not self.is_quantized
+
+
+def _may_be_replaced(weight: Node) -> bool:
+    """A weight that is tagged for a file of its own must stay the tensor that it is."""
+    return "delegate_constant_tag" not in weight.meta.get("custom", {})
+
+
+def _pair(numbers: list[int]) -> Pair:
+    return numbers[0], numbers[-1]
+
+
+def pieces(rows: range, columns: range) -> list[tuple[range, range]]:
+    """Split a kernel's taps into small grids, each centred as the kernel is.
+
+    7 taps split into 0 2 4 6 and 1 3 5, and 6 into 0 5 and 1 2 3 4. A centred grid is a dilated
+    kernel with equal padding on both sides, so it reads the input in place.
+    """
+    if len(rows) * len(columns) <= MAX_TAPS:
+        return [(rows, columns)]
+    by_rows = max(rows, columns, key=lambda t: (len(t) % 2 and len(t) > 3, len(t))) is rows
+    taps = rows if by_rows else columns
+    halves = (taps[::2], taps[1::2]) if len(taps) % 2 else (taps[:: len(taps) - 1], taps[1:-1])
+    grids = [(half, columns) if by_rows else (rows, half) for half in halves]
+    return [piece for grid in grids for piece in pieces(*grid)]
+
+
+def split_kernel(weight: Tensor) -> list[tuple[Tensor, Pair, Pair]]:
+    """Each piece of a kernel, with the place of its first tap and the steps between its taps."""
+    return [
+        (weight[:, :, rows][..., columns], (rows[0], columns[0]), (rows.step, columns.step))
+        for rows, columns in pieces(*map(range, weight.shape[2:]))
+    ]
+
+
+def depthwise_sum(
+    x: Tensor,
+    kernels: list[tuple[Tensor, Pair, Pair]],
+    bias: Tensor | None,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+) -> Tensor:
+    """A depthwise `F.conv2d`, given `split_kernel` of its weight."""
+    total = None
+    for kernel, first, steps in kernels:
+        margins = [p - d * tap for p, d, tap in zip(padding, dilation, first, strict=True)]
+        part = x
+        for axis, margin in enumerate(margins, start=2):
+            if margin < 0:
+                part = aten.slice.Tensor(part, axis, -margin, part.shape[axis] + margin)
+        part = F.conv2d(
+            part,
+            kernel,
+            bias if total is None else None,
+            stride,
+            [max(margin, 0) for margin in margins],
+            [d * step for d, step in zip(dilation, steps, strict=True)],
+            groups=kernel.shape[0],
+        )
+        total = part if total is None else total + part
+    assert total is not None
+    return total
+
+
+@at_run_time
+def _check_depthwise(node: Node, context: Context) -> Rewrite | Refusal | None:
+    channels, depth, *window = shape(arguments(node)["weight"])
+    if depth != 1 or channels != arguments(node)["groups"] or math.prod(window) <= MAX_TAPS:
+        return None
+    if (conv := Convolution.of(node, context)) is None:
+        return Refusal("left as it is: it needs a batch, constant weights and even padding")
+    kernels = split_kernel(conv.weight)
+    if len(kernels) > _MAX_PIECES:
+        return Refusal(f"left as it is: it would take {len(kernels)} convolutions")
+    crops = any(
+        p < d * tap
+        for _, first, _ in kernels
+        for p, d, tap in zip(conv.padding, conv.dilation, first, strict=True)
+    )
+    replacement = partial(
+        depthwise_sum, conv.x, kernels, conv.bias, conv.stride, conv.padding, conv.dilation
+    )
+    return obstacle(node, dynamic=not crops) or Rewrite(
+        f"rewritten as {len(kernels)} dilated convolutions: fast kernels stop at {MAX_TAPS} taps",
+        {node: replacement},
+    )
+
+
+def two_row_kernel(weight: Tensor) -> Tensor:
+    """The kernel, one tap higher, that gives each channel of `weight` for a row and the next."""
+    return torch.stack([F.pad(weight, (0, 0, i, 1 - i)) for i in range(2)], 1).flatten(0, 1)
+
+
+def by_two_rows(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: Pair) -> Tensor:
+    """`F.conv2d` with an even number of rows, given `two_row_kernel` of its weight."""
+    pairs = F.conv2d(x, kernel, bias, (2, 1), padding)
+    batch, channels, rows, columns = pairs.shape
+    interleaved = pairs.reshape(batch * channels // 2, 2, rows, columns).permute(0, 2, 1, 3)
+    return interleaved.reshape(batch, channels // 2, 2 * rows, columns)
+
+
+@at_run_time
+def _check_narrow(node: Node, context: Context) -> Rewrite | Refusal | None:
+    channels, depth, *window = shape(arguments(node)["weight"])
+    if channels > _NARROW or window[0] < 3 or depth * math.prod(window) < _MIN_DEPTH:
+        return None
+    conv = Convolution.of(node, context)
+    if conv is None or not conv.is_plain:
+        return None
+    # A quantizer observes a convolution after its activation, if that follows at once.
+    if any(name_of(user) in ("relu", "hardtanh", "relu6", "batch_norm") for user in node.users):
+        return None
+    if is_static(node) and shape(node)[2] % 2:
+        return Refusal("left as it is: its output has an odd number of rows")
+    bias = None if conv.bias is None else conv.bias.repeat_interleave(2)
+    return obstacle(node) or Rewrite(
+        "rewritten to compute two rows at a time: so few channels leave half a vector empty",
+        {node: partial(by_two_rows, conv.x, two_row_kernel(conv.weight), bias, conv.padding)},
+    )
+
+
+DEPTHWISE = Rule("large-depthwise", CONVOLUTIONS, _check_depthwise)
+NARROW = Rule("narrow-convolution", CONVOLUTIONS, _check_narrow)

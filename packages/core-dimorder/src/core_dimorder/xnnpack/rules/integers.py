@@ -1,0 +1,79 @@
+"""Replace an operator that only moves data, whether or not the graph is quantized.
+
+XNNPACK moves int8 values only where each step stands between a dequantize and a quantize of its
+own, with equal parameters. Moving commutes with quantizing, so the result is exact:
+
+    quantize(roll(dequantize(q)))  ->  Q(cat(DQ(Q(slice(DQ(q)))), DQ(Q(slice(DQ(q))))))
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # Defines the quantized operators.
+from torch import Tensor
+from torch.fx import Node
+from torch.overrides import TorchFunctionMode
+
+from core_dimorder.graph import arguments, operand
+from core_dimorder.rules.rule import Replacement
+
+Move = Callable[[Tensor], Tensor]
+
+QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
+DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
+
+_STEPS = {torch.cat, torch.ops.aten.slice.Tensor, Tensor.reshape, Tensor.permute}
+
+
+def moved_by(result: Node, source: Node, move: Move) -> dict[Node, Replacement]:
+    """The replacements that make `result` the value `move(source)`."""
+    users = list(result.users)
+    grids = {_grid(user) if user.target is QUANTIZE else None for user in users}
+    grid = grids.pop() if len(grids) == 1 else None
+    if grid is None:
+        return {result: partial(move, source)}
+    own = _grid(source) if source.target is DEQUANTIZE else None
+    if own is None:
+        integers = partial(lambda x: _on_integers(move, grid, QUANTIZE(x, *grid)), source)
+    else:
+        integers = partial(
+            lambda q: _regrid(_on_integers(move, own, q), own, grid), operand(source)
+        )
+    return {user: users[0] if index else integers for index, user in enumerate(users)}
+
+
+def _grid(node: Node) -> tuple[Any, ...] | None:
+    """The parameters of a quantize or a dequantize, if it is between float32 and int8."""
+    given = arguments(node)
+    floats = (operand(node) if node.target is QUANTIZE else node).meta["val"]
+    if given["dtype"] != torch.int8 or floats.dtype != torch.float32:
+        return None
+    return tuple(given[key] for key in ("scale", "zero_point", "quant_min", "quant_max", "dtype"))
+
+
+def _on_integers(move: Move, grid: tuple[Any, ...], integers: Tensor) -> Tensor:
+    with _EachStepQuantized(grid):
+        return move(integers)
+
+
+def _regrid(integers: Tensor, old: tuple[Any, ...], new: tuple[Any, ...]) -> Tensor:
+    result: Tensor = integers if old == new else QUANTIZE(DEQUANTIZE(integers, *old), *new)
+    return result
+
+
+class _EachStepQuantized(TorchFunctionMode):
+    def __init__(self, grid: tuple[Any, ...]) -> None:
+        super().__init__()
+        self._grid = grid
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _STEPS:
+            return func(*args, **(kwargs or {}))
+        first, *others = args
+        if isinstance(first, Tensor):
+            floats = DEQUANTIZE(first, *self._grid)
+        else:
+            floats = [DEQUANTIZE(piece, *self._grid) for piece in first]
+        return QUANTIZE(func(floats, *others, **(kwargs or {})), *self._grid)

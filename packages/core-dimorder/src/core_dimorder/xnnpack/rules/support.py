@@ -1,0 +1,114 @@
+"""What XNNPACK's partitioner and its layout pass will do with an ATen graph.
+
+The rules run before either, so these are forecasts. A wrong one costs time and never numbers.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from operator import getitem
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from core_dimorder.graph import dtype, is_static, is_tensor, operator_of, rank, shape
+from core_dimorder.rules.context import Context
+from core_dimorder.rules.rule import Refusal, Rewrite
+
+Check = Callable[[Node, Context], Rewrite | Refusal | None]
+
+MAX_RANK = 6
+MAX_CONCAT = 5
+
+# XNNPACK runs these in NHWC, keeps that layout through the next set, and takes the last as well.
+_NEED_NHWC = "conv2d conv_transpose2d max_pool2d avg_pool2d adaptive_avg_pool2d upsample_bilinear2d"
+_KEEP_LAYOUT = """add sub mul div neg abs exp log sqrt rsqrt sin cos maximum minimum relu relu6
+    hardtanh clamp sigmoid silu gelu tanh hardswish leaky_relu elu prelu batch_norm instance_norm
+    cat slice narrow pad dropout clone contiguous quantize_per_tensor dequantize_per_tensor"""
+_OTHERS = """conv1d conv_transpose1d linear addmm mm bmm matmul scaled_dot_product_attention softmax
+    hardsigmoid permute transpose t view reshape flatten unflatten pixel_shuffle pixel_unshuffle"""
+NEED_NHWC, KEEP_LAYOUT = set(_NEED_NHWC.split()), set(_KEEP_LAYOUT.split())
+DELEGATED = NEED_NHWC | KEEP_LAYOUT | set(_OTHERS.split())
+# How many nodes a search for a convolution looks at, so that it takes constant time.
+_HORIZON = 32
+
+
+def name_of(node: Node) -> str:
+    """The operator's name, with no overload and no mark of working in place."""
+    operator = operator_of(node)
+    return operator.overloadpacket.__name__.removesuffix("_") if operator else ""
+
+
+def at_run_time(check: Check) -> Check:
+    """Pass by what is constant: that is for constant folding, and costs nothing if it is done."""
+
+    @wraps(check)
+    def checked(node: Node, context: Context) -> Rewrite | Refusal | None:
+        return None if context.is_constant(node) or not node.users else check(node, context)
+
+    return checked
+
+
+def obstacle(node: Node, *, dynamic: bool = False, operands: Iterable[Node] = ()) -> Refusal | None:
+    """Why XNNPACK would not take a form of `node`, which may or may not suit `dynamic` sizes."""
+    results = [node] if is_tensor(node) else list(node.users)
+    values = [*filter(is_tensor, operands or node.all_input_nodes), *results]
+    for value in values:
+        if dtype(value) not in (torch.float32, torch.float16):
+            return Refusal(f"left as it is: XNNPACK does not take {dtype(value)}")
+        if not (dynamic or is_static(value)):
+            return Refusal("left as it is: XNNPACK needs static sizes here")
+        if has_free_unbacked_symbols(value.meta["val"]):
+            return Refusal("left as it is: its sizes depend on the data")
+        if not 0 < rank(value) <= MAX_RANK or any(
+            isinstance(size, int) and size == 0 for size in shape(value)
+        ):
+            return Refusal(f"left as it is: XNNPACK does not take a tensor of shape {shape(value)}")
+    return None
+
+
+def is_among_cpu_kernels(node: Node) -> bool:
+    """Whether delegating `node` would add a delegate between kernels that stay on the CPU."""
+    results = [node] if is_tensor(node) else list(node.users)
+    readers = [user for result in results for user in result.users]
+    sources = [n.all_input_nodes[0] if n.target is getitem else n for n in node.all_input_nodes]
+    names = {name_of(each) for each in (*sources, *readers)} - {"", "_assert_tensor_metadata"}
+    return bool(names) and not names & DELEGATED
+
+
+def arrives_in_nhwc(node: Node) -> bool:
+    return _meets_nhwc([node], lambda each: each.all_input_nodes)
+
+
+def is_wanted_in_nhwc(node: Node) -> bool:
+    return _meets_nhwc(node.users, lambda each: each.users)
+
+
+def _meets_nhwc(start: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> bool:
+    queue = list(start)
+    for node in queue:
+        if is_tensor(node) and rank(node) == 4:
+            if name_of(node) in NEED_NHWC:
+                return True
+            if name_of(node) in KEEP_LAYOUT and len(queue) < _HORIZON:
+                queue += [each for each in onward(node) if each not in queue]
+    return False
+
+
+def reshape(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    """`x.reshape`. XNNPACK takes one dynamic size, if it is left to be inferred."""
+    inferred = [size if isinstance(size, int) else -1 for size in sizes]
+    return x.reshape(inferred if inferred.count(-1) <= 1 else sizes)
+
+
+def pixels(x: Tensor, *, from_nhwc: bool) -> Tensor:
+    """An NCHW tensor as NHWC.
+
+    Where XNNPACK already holds NHWC, it runs a plain permute as two transposes that cancel. With
+    a batch of one, this other permute leaves the memory in order, and so does the way back.
+    """
+    batch, channels, height, width = x.shape
+    is_free = from_nhwc and isinstance(batch, int) and batch == 1
+    order = (2, 0, 3, 1) if is_free else (0, 2, 3, 1)
+    return reshape(x.permute(order), (batch, height, width, channels))
