@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import nox
+from packaging.requirements import Requirement
 
 nox.needs_version = ">=2026.10.20"
 nox.options.default_venv_backend = "uv"
@@ -38,10 +39,22 @@ TARGETS: dict[str, tuple[str, ...]] = {
 }
 
 
+def works_here(path: str) -> bool:
+    """Whether the package's toolchain has wheels for this platform, by lowerbench's markers."""
+    extras = nox.project.load_toml(f"{LOWERBENCH}/pyproject.toml")["project"][
+        "optional-dependencies"
+    ]
+    needs = [Requirement(text) for texts in extras.values() for text in texts]
+    return all(n.marker.evaluate() for n in needs if n.marker and n.name == Path(path).name)
+
+
 def install(
     session: nox.Session, *tested: str, also: tuple[str, ...] = (), release: str = NEWEST
 ) -> None:
     """Install the `tested` packages with their test groups, the core, and the packages `also`."""
+    if not all(map(works_here, tested)):
+        session.skip("Its toolchain has no wheels for this platform.")
+    also = tuple(filter(works_here, also))
     share_downloads(session)
     session.install(
         f"executorch=={release}",
@@ -51,6 +64,12 @@ def install(
         *(f"--group={path}/pyproject.toml:test" for path in tested),
     )
     share_bytecode(session, release)
+
+
+def install_for(session: nox.Session, target: str) -> None:
+    if not all(map(works_here, TARGETS[target])):
+        session.skip("Its toolchain has no wheels for this platform.")
+    install(session, LOWERBENCH, also=TARGETS[target])
 
 
 def share_downloads(session: nox.Session) -> None:
@@ -146,7 +165,7 @@ def add_target_session(target: str) -> None:
     @nox.session(name=target, tags=["targets"])
     def run(session: nox.Session) -> None:
         """lowerbench's tests of one target, with only that target's packages installed."""
-        install(session, LOWERBENCH, also=TARGETS[target])
+        install_for(session, target)
         has_driver = target.startswith("vgf") and use_vulkan(session)
         markers = ["-m", "not sweep"] if has_driver else []
         pytest(session, f"{LOWERBENCH}/tests", f"--target={target}", *markers)
@@ -171,7 +190,31 @@ def lint(session: nox.Session) -> None:
         session.warn("actionlint is not on PATH, so the workflows were not checked.")
 
 
-# The long sessions, which run only when named.
+# The sessions that run only when named.
+
+JUDGE, ZOO_FULL = f"{LOWERBENCH}/tests/test_judge.py", f"{LOWERBENCH}/tests/test_zoo_full.py"
+OWN_SESSIONS = (f"--ignore={JUDGE}", f"--ignore={ZOO_FULL}")
+QUICK = (
+    f"{CORE}/tests/test_rules.py",
+    f"{CORE}/tests/test_hosts.py",
+    f"{CORE}/tests/test_cut.py",
+    f"{CORE}/tests/test_boundary.py",
+    f"{COREML}/tests/test_decompositions.py",
+    f"{ARM}/tests/test_flip_spellings.py",
+    f"{LOWERBENCH}/tests/test_accuracy.py",
+    *(str(file) for path in PACKAGES for file in Path(path).glob("tests/test_released_*.py")),
+)
+
+
+@nox.session(default=False)
+def quick(session: nox.Session) -> None:
+    """ruff, and the fastest tests of each package. For use before a commit."""
+    tested = tuple(filter(works_here, PACKAGES))
+    install(session, *tested)
+    session.install("--group=lint")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    pytest(session, *(path for path in QUICK if path.startswith(tested)))
 
 
 @nox.session(default=False)
@@ -186,16 +229,32 @@ def sweep(session: nox.Session, path: str) -> None:
 @nox.parametrize("target", list(TARGETS), ids=list(TARGETS))
 def zoo(session: nox.Session, target: str) -> None:
     """Whole zoo models on one target."""
-    install(session, LOWERBENCH, also=TARGETS[target])
+    install_for(session, target)
     markers = "sweep" if target.startswith("vgf") and use_vulkan(session) else "sweep and not vgf"
-    pytest(session, f"{LOWERBENCH}/tests", f"--target={target}", "-m", markers)
+    pytest(session, f"{LOWERBENCH}/tests", f"--target={target}", "-m", markers, *OWN_SESSIONS)
 
 
 @nox.session(default=False)
 def showcase(session: nox.Session) -> None:
     """lowerbench's long tests that belong to no one target, such as the showcase."""
     install(session, LOWERBENCH, also=(COREML, ARM))
-    pytest(session, f"{LOWERBENCH}/tests", "--target=none", "-m", "sweep and not vgf")
+    pytest(
+        session, f"{LOWERBENCH}/tests", "--target=none", "-m", "sweep and not vgf", *OWN_SESSIONS
+    )
+
+
+@nox.session(default=False)
+def judge(session: nox.Session) -> None:
+    """Plant faults in whole models, and count those that lowerbench catches."""
+    install(session, LOWERBENCH, also=(COREML, ARM))
+    pytest(session, JUDGE, "-m", "sweep", "-s")
+
+
+@nox.session(default=False, name="zoo-full", allow_parallel=False)
+def zoo_full(session: nox.Session) -> None:
+    """Published architectures at full size. Choose targets with -- --target NAME."""
+    install(session, LOWERBENCH, also=(COREML, ARM))
+    pytest(session, ZOO_FULL, "-m", "sweep", "-s")
 
 
 @nox.session(default=False)

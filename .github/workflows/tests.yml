@@ -14,7 +14,9 @@ env:
 
 jobs:
   linux:
-    name: ${{ matrix.session }}
+    name: ${{ matrix.session }}, Python ${{ matrix.python }}
+    env:
+      UV_PYTHON: ${{ matrix.python }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     strategy:
@@ -41,6 +43,9 @@ jobs:
           - types
           - install
           - executorch(1.5.1)
+        python: ["3.11"]
+        include:
+          - { session: executorch(1.6.0), python: "3.13" }
     steps:
       - uses: actions/checkout@v4
         with:
