@@ -1,4 +1,4 @@
-"""Any memory layout lowers with ExecuTorch and matches eager, with the fewest copies."""
+"""Any memory layout lowers with ExecuTorch and matches eager."""
 
 from core_dimorder.findings import Finding
 from core_dimorder.lowering import to_edge_transform_and_lower

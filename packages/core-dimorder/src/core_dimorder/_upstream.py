@@ -26,6 +26,7 @@ edge = ops.edge
 _aten = torch.ops.aten
 
 ASSERT_METADATA = _aten._assert_tensor_metadata.default
+PAD_ENUM, PAD_CIRCULAR = _aten._pad_enum.default, _aten._pad_circular.default
 # Reshapes that share their operand's memory.
 HIDDEN_VIEWS = (_aten._unsafe_view.default, _aten._reshape_alias.default)
 TO_COPY = edge.aten._to_copy.default

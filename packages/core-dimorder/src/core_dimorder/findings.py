@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Literal, Self
 
+import executorch
 import torch
 from torch.fx import Node
 
@@ -13,7 +14,8 @@ from core_dimorder._upstream import NO_MODULE, OpOverload
 Kind = Literal["rewritten", "refused", "copy", "notice", "violation"]
 
 _FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+)')
-_TORCH = Path(torch.__file__).parent
+_TOOLCHAIN = [Path(folder) for package in (torch, executorch) for folder in package.__path__]
+_TOOLCHAIN.append(Path(torch.__file__).parents[1] / "torchao")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,12 +92,14 @@ def _module_path(node: Node) -> str:
 
 
 def _source_line(node: Node) -> tuple[str, int | None]:
-    """The innermost frame outside torch: `self.conv(x)`, and not the body of `nn.Conv2d`."""
+    """The innermost frame outside the toolchain: `self.conv(x)`, and not the body of `nn.Conv2d`."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     frames = [(file, line) for file, line in frames if not file.startswith("<eval_with_key>")]
-    own = [(file, line) for file, line in frames if not Path(file).is_relative_to(_TORCH)]
+    own = [
+        (file, line) for file, line in frames if not any(map(Path(file).is_relative_to, _TOOLCHAIN))
+    ]
     # A layer in an `nn.Sequential` has no such frame, and its module path says more than torch's.
-    if not frames or (not own and _module_path(node)):
+    if not own:
         return "", None
-    file, line = (own or frames)[-1]
+    file, line = own[-1]
     return file, int(line)
