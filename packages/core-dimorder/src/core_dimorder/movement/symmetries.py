@@ -8,6 +8,9 @@ operator still computes the same thing. For a convolution these are three:
     {input rows, output rows, rows of the kernel}, if its windows lie evenly over the rows
 
 An axis that is in no symmetry cannot be reversed there. An unknown operator has none.
+
+The first two hold for any order of the channels. That is so wherever the axes have one size,
+unless the table marks the symmetry as `_Mirrored`.
 """
 
 import math
@@ -39,15 +42,44 @@ Axis = tuple[Node, int]
 Symmetries = Iterator[list[tuple[Any, int]]]
 
 
-def symmetries(node: Node) -> list[set[Axis]]:
+class _Mirrored(list[tuple[Any, int]]):
+    """A symmetry that holds for a reversal, and for no other order."""
+
+
+def symmetries(node: Node, *, any_order: bool = False) -> list[set[Axis]]:
     """The symmetries of `node`. They leave out axes of size 1, which takes care of broadcasting."""
+    describe = _row(node) or (_aligned if is_pointwise(node) else None)
+    entries = describe(node) if describe else ()
+    found = [_resolve(each) for each in entries if not (any_order and isinstance(each, _Mirrored))]
+    return list(filter(_have_one_size, found)) if any_order else found
+
+
+def _row(node: Node) -> Callable[[Node], Symmetries] | None:
     operator = operator_of(node)
-    if operator is None:
-        return []
-    describe = _TABLE.get(operator) or _TABLE.get(operator.overloadpacket)
-    if describe is None and is_pointwise(node):
-        describe = _aligned
-    return [_resolve(symmetry) for symmetry in describe(node)] if describe else []
+    return _TABLE.get(operator) or _TABLE.get(getattr(operator, "overloadpacket", None))
+
+
+def _have_one_size(axes: set[Axis]) -> bool:
+    sizes = [shape(value)[axis] for value, axis in axes]
+    return all(isinstance(size, int) and size == sizes[0] for size in sizes)
+
+
+def is_reshape(node: Node) -> bool:
+    return _row(node) is _reshape
+
+
+def is_permute(node: Node) -> bool:
+    return _row(node) is _permute
+
+
+def is_convolution(node: Node) -> bool:
+    return _row(node) is _convolution
+
+
+def permuted_axes(permute: Node) -> tuple[int, ...]:
+    """The axis of the operand that becomes each axis of the result."""
+    labelled = torch.empty(tuple(range(rank(permute))), device="meta")
+    return tuple(operator_of(permute)(labelled, *permute.args[1:], **permute.kwargs).shape)
 
 
 def is_pointwise(node: Node) -> bool:
@@ -81,8 +113,8 @@ def _flip(node: Node) -> Symmetries:
     """On its own axes a flip can lose either side alone, by no longer flipping that axis."""
     yield from _kept(node, skip=flipped_axes(node))
     for axis in flipped_axes(node):
-        yield [(node, axis)]
-        yield [(operand(node), axis)]
+        yield _Mirrored([(node, axis)])
+        yield _Mirrored([(operand(node), axis)])
 
 
 def _ignores_values(node: Node) -> Symmetries:
@@ -96,8 +128,7 @@ def _dropout(node: Node) -> Symmetries:
 
 
 def _permute(node: Node) -> Symmetries:
-    labelled = torch.empty(tuple(range(rank(node))), device="meta")
-    for axis, label in enumerate(operator_of(node)(labelled, *node.args[1:], **node.kwargs).shape):
+    for axis, label in enumerate(permuted_axes(node)):
         yield [(node, axis), (operand(node), label)]
 
 
@@ -153,7 +184,8 @@ def _per_channel(node: Node) -> Symmetries:
     if rank(node) > 1 or "axis" in given:
         channels = given.get("axis", 1) % rank(node)
         yield from _kept(node, skip=[channels])
-        yield [(node, channels), (source, channels), *((vector, 0) for vector in vectors)]
+        together = [(node, channels), (source, channels), *((vector, 0) for vector in vectors)]
+        yield _Mirrored(together) if "num_groups" in given else together
 
 
 def _pad(node: Node) -> Symmetries:
@@ -222,19 +254,17 @@ def _convolution(node: Node) -> Symmetries:
         else:
             even = _windows_are_even(given, axis, shape(x)[axis], shape(weight)[axis])
         if even:
-            yield [(x, axis), (node, axis), (weight, axis)]
+            yield _Mirrored([(x, axis), (node, axis), (weight, axis)])
 
 
 def _pool(spatial: int) -> Callable[[Node], Symmetries]:
     def describe(node: Node) -> Symmetries:
         given, sizes = arguments(node), shape(operand(node))
         kernel = given["kernel_size"]
-        uneven = [
-            rank(node) + axis
-            for axis in range(-spatial, 0)
-            if not _windows_are_even(given, axis, sizes[axis], kernel[axis % len(kernel)])
-        ]
-        yield from _kept(node, skip=uneven)
+        yield from _kept(node, skip=range(rank(node) - spatial, rank(node)))
+        for axis in range(-spatial, 0):
+            if _windows_are_even(given, axis, sizes[axis], kernel[axis % len(kernel)]):
+                yield _Mirrored([(node, axis), (operand(node), axis)])
 
     return describe
 

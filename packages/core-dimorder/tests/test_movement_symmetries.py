@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from arm_lowering import Calls, conv
+from dimorder_harness import Calls
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from core_dimorder.graph import operator_of
 from core_dimorder.movement.flips import is_flip
+from core_dimorder.movement.orders import carry
 from core_dimorder.movement.symmetries import _TABLE, symmetries
 
 aten = torch.ops.aten
@@ -133,7 +134,31 @@ def check_symmetries(model, x):
                 expected = reversed_value(node)
                 torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-4, msg=str(node))
             checked.append(node)
+            check_other_orders(node, symmetry, values)
     return checked
+
+
+def check_other_orders(node, symmetry, values):
+    """Whatever order an axis is said to take, the operator computes the same."""
+    for axis in sorted(symmetry):
+        size = values[axis[0]].shape[axis[1]]
+        swapped = [index ^ 1 if index ^ 1 < size else index for index in range(size)]
+        for order in (torch.randperm(size).tolist(), swapped, swapped[::-1]):
+            if (orders := carry(node, axis, tuple(order))) is None:
+                continue
+
+            def reordered(value, orders=orders):
+                result = values[value]
+                for (each, dim), its_order in orders.items():
+                    if each is value:
+                        result = result.index_select(dim, torch.tensor(its_order))
+                return result
+
+            args, kwargs = map_arg((node.args, node.kwargs), reordered)
+            if (result := node.target(*args, **kwargs)) is not None:
+                torch.testing.assert_close(
+                    result, reordered(node), atol=1e-4, rtol=1e-4, msg=f"{node} on {axis}"
+                )
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -141,10 +166,10 @@ def test_every_row_of_the_table_holds():
     torch.manual_seed(0)
     reached = set()
     for sample in SAMPLES:
-        model = Calls(lambda m, x, sample=sample: sample(x))
+        model = Calls(sample)
         for node in check_symmetries(model, torch.randn(2, 4, 6, 8)):
             reached |= {operator_of(node), operator_of(node).overloadpacket}
-    # `sym_size` appears only with dynamic shapes, which test_flip_folding.py covers.
+    # `sym_size` appears only with dynamic shapes, which the tests of the rules cover.
     assert set(_TABLE) - reached == {aten.sym_size}
 
 
@@ -165,10 +190,10 @@ def test_windows_are_mirrored_only_where_that_is_exact(
     geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     pool = (kernel, stride, min(padding, kernel // 2))
     model = Calls(
-        lambda m, x: (m.conv(x), m.up(x), m.max(x), m.average(x)),
-        conv=conv(4, 8, kernel, **geometry),
-        up=nn.ConvTranspose2d(4, 8, kernel, output_padding=(stride - 1, 0), **geometry),
-        max=nn.MaxPool2d(*pool, dilation, ceil_mode=ceil),
-        average=nn.AvgPool2d(*pool, ceil_mode=ceil),
+        lambda a, b, c, d, x: (a(x), b(x), c(x), d(x)),
+        nn.Conv2d(4, 8, kernel, **geometry),
+        nn.ConvTranspose2d(4, 8, kernel, output_padding=(stride - 1, 0), **geometry),
+        nn.MaxPool2d(*pool, dilation, ceil_mode=ceil),
+        nn.AvgPool2d(*pool, ceil_mode=ceil),
     )
     assert check_symmetries(model, torch.randn(2, 4, size, size + 1))

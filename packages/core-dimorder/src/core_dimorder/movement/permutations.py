@@ -1,0 +1,270 @@
+"""Fold a constant permutation of channels into the weights around it.
+
+The channels stay where they were made, and each reader's weights are permuted to match:
+
+    conv(shuffle(x))                       ->  conv'(x)
+    shuffle(relu(conv(x)))                 ->  relu(conv'(x))
+    conv(shuffle(cat([a, b]))[:, half:])   ->  conv'(cat([a[:, quarter:], b[:, quarter:]]))
+
+The views, slices and concats that follow the permutation are all removed. Each value that leaves
+them is gathered straight from its sources, as a few slices and one concat, so channels that only
+pass by a ShuffleNet block are not copied at all.
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from core_dimorder.graph import is_tensor, operand, rank, shape
+from core_dimorder.movement.flips import is_flip
+from core_dimorder.movement.gathers import Channel, Gather, runs
+from core_dimorder.movement.orders import Order, carry
+from core_dimorder.movement.reordering import Reordering
+from core_dimorder.movement.selections import SHUFFLES, Frame, Selections, may_select, named_axes
+from core_dimorder.movement.symmetries import DEQUANTIZE, Axis
+from core_dimorder.rules.context import Context
+from core_dimorder.rules.rule import Rewrite, Rule
+
+aten = torch.ops.aten
+
+#: The operators that can put channels out of order.
+PERMUTING = (
+    *(aten.permute, aten.transpose, aten.t, aten.movedim, aten.swapaxes, *SHUFFLES),
+    *(aten.index.Tensor, aten.index_select.default, aten.flip.default, aten.roll.default),
+    *(aten.cat.default, aten.concat.default, aten.concatenate.default, aten.stack.default),
+)
+
+# A concat of more slices than this is no clear gain over the permutation.
+_MAX_SLICES = 16
+# A reader with groups needs each channel in its group, and g groups can take g * g slices.
+_GROUPS = (1, 2, 3, 4)
+# How many nodes back a reshape may have split the channels.
+_LOOK_BACK = 8
+
+
+@dataclass(frozen=True)
+class Folding:
+    """How to remove the permutation at `node`: `gathers` and `constants` replace the `movers`."""
+
+    node: Node
+    movers: list[Node]
+    gathers: list[Gather]
+    constants: dict[tuple[Node, Node], Tensor]
+
+    @property
+    def reason(self) -> str:
+        how = (
+            "is folded into the constants of its neighbours" if self.constants else "is not needed"
+        )
+        slices = sum(len(gather.runs) for gather in self.gathers if len(gather.runs) > 1)
+        rest = f", and {slices} slices bring the channels to their readers" if slices else ""
+        return f"removed: its permutation of channels {how}{rest}"
+
+    def rewrite(self, *, integers: bool = False, note: str = "") -> Rewrite:
+        """In a quantized graph, move the `integers` themselves, or else requantize each step."""
+        replacements = {gather.node: gather.call(integers=integers) for gather in self.gathers}
+        # The driver erases what is replaced. An unread chunk would keep the permutation alive.
+        unread = {node: node for node in self.movers if is_tensor(node) and not node.users}
+        return Rewrite(
+            self.reason + note, {**replacements, **unread}, self.constants, origin=self.node
+        )
+
+
+def find_folding(node: Node, context: Context) -> Folding | None:
+    """The way to remove `node`, if it permutes channels and their order can end in constants."""
+    failed = context.memo.setdefault(find_folding, set())
+    if node in failed or not is_tensor(node) or context.is_constant(node):
+        return None
+    for frame in _frames(node):
+        selections = Selections(frame, context)
+        if not selections.moved(node) or not _is_out_of_order(selections.channels(node)):
+            continue
+        for from_sources in (False, True):
+            plan = _Plan(node, selections, context)
+            if folding := plan.make(from_sources=from_sources):
+                return folding
+        failed.update(plan.movers)
+    return None
+
+
+def _check(node: Node, context: Context) -> Rewrite | None:
+    folding = find_folding(node, context)
+    return folding.rewrite() if folding else None
+
+
+FOLD_PERMUTATION = Rule("fold-permutation", PERMUTING, _check)
+
+
+def _frames(node: Node) -> Iterator[Frame]:
+    """The frames in which `node` could be a permutation: those of each axis that led to it."""
+    axes, seen = set(named_axes(node)), list[Frame]()
+    value = node
+    for _ in range(_LOOK_BACK if axes else 0):
+        value = operand(value)
+        for axis in range(rank(value) if is_tensor(value) else 0):
+            frame = Frame.of(value, axis)
+            if not any(map(frame.matches, seen)):
+                seen.append(frame)
+                if axes <= set(frame.span(node) or ()):
+                    yield frame
+        if not may_select(value):
+            return
+
+
+def _is_out_of_order(channels: list[Channel]) -> bool:
+    is_distinct = len(set(channels)) == len(channels)
+    return is_distinct and len(runs(channels)) > len(runs(sorted(channels)))
+
+
+def _sorted_in_groups(channels: Sequence[Channel], groups: int) -> tuple[int, ...]:
+    size = len(channels) // groups
+    return tuple(sorted(range(len(channels)), key=lambda i: (i // size, channels[i])))
+
+
+class _Plan:
+    """Grows the set of `movers` to remove, and chooses an order for each value that leaves it."""
+
+    def __init__(self, node: Node, selections: Selections, context: Context) -> None:
+        self.movers: dict[Node, Selections] = {}
+        self._node = node
+        self._context = context
+        self._frames = [selections]
+        self._reordering = Reordering(context, _Plan)
+        self._undecided: list[Node] = []
+        self._chosen: set[Node] = set()
+        self._admit(node, selections)
+
+    def make(self, *, from_sources: bool) -> Folding | None:
+        """Permute the readers' weights, and first those of the sources if `from_sources`."""
+        if from_sources:
+            self._reorder_sources()
+        while self._undecided:
+            value = heapq.heappop(self._undecided)
+            if self._leaves(value) and not self._choose_order(value):
+                return None
+        leaving = sorted(filter(self._leaves, self.movers))
+        if not all(map(self._is_cheap, leaving)) or not self._orders_keep_to_channels(leaving):
+            return None
+        gathers: list[Any] = [self._gather(value) for value in leaving]
+        if not gathers or not all(gathers) or self._reordering.copies_too_much():
+            return None
+        slices = sum(len(gather.runs) for gather in gathers)
+        before = sum(len(runs(self.movers[value].channels(value))) for value in leaving)
+        if slices >= before and slices > len(gathers):
+            return None
+        # A flip is one plain pass over memory, so a new concat in its place gains nothing.
+        concats = sum(len(mover.all_input_nodes) > 1 for mover in self.movers)
+        if is_flip(self._node) and sum(len(gather.runs) > 1 for gather in gathers) > concats:
+            return None
+        return Folding(self._node, sorted(self.movers), gathers, self._reordering.constants())
+
+    def _admit(self, start: Node, selections: Selections) -> None:
+        """Add `start` to the movers, and every node that goes on moving its channels."""
+
+        def moves(node: Node) -> bool:
+            # Each reader has a dequantize of its own. They stay, to share what is gathered.
+            is_read = node.target is DEQUANTIZE and not all(map(selections.moved, node.users))
+            return bool(selections.moved(node)) and not is_read
+
+        pending = [start]
+        while pending:
+            node = pending.pop()
+            if node not in self.movers:
+                self.movers[node] = selections
+                heapq.heappush(self._undecided, node)
+                pending += filter(moves, node.users)
+
+    def _leaves(self, value: Node) -> bool:
+        selections = self.movers[value]
+        return any(self.movers.get(user) is not selections for user in value.users)
+
+    def _selections_at(self, axis: Axis) -> Selections:
+        frame = Frame.of(*axis)
+        known = next((each for each in self._frames if each.frame.matches(frame)), None)
+        if known is None:
+            self._frames.append(known := Selections(frame, self._context))
+        return known
+
+    def _ends(self, node: Node, axis: Axis, order: Order) -> bool:
+        if node not in self.movers and (not may_select(node) or carry(node, axis, order)):
+            return False
+        return self._selections_at(axis).moved(node) is not None
+
+    def _spread(self, axis: Axis, order: tuple[int, ...]) -> bool:
+        seen = len(self._reordering.ended)
+        if not self._reordering.spread(axis, order, self._ends):
+            return False
+        for node, end in self._reordering.ended[seen:]:
+            self._admit(node, self._selections_at(end))
+        return True
+
+    def _axis(self, value: Node, selections: Selections) -> Axis:
+        """The channel axis of `value`. With one channel or several axes, it names no real one."""
+        axes = selections.frame.channel_axes(value)
+        return value, axes[0] if len(axes) == 1 else -1
+
+    def _reorder_sources(self) -> None:
+        """Have each source make its channels in the order in which they are read."""
+        selections = self.movers[self._node]
+        wanted: dict[Node, dict[int, None]] = {}
+        for value in sorted(filter(self._leaves, self.movers)):
+            for source, index in selections.channels(value) if is_tensor(value) else ():
+                wanted.setdefault(source, {})[index] = None
+        for source, indices in wanted.items():
+            axis = self._axis(source, selections)
+            if axis[1] >= 0 and self._context.stored(source) is None:
+                order = tuple(indices | dict.fromkeys(range(shape(source)[axis[1]])))
+                if order != tuple(sorted(order)):
+                    self._spread(axis, order)
+
+    def _held(self, value: Node) -> list[Channel]:
+        """Where each channel of `value` lies, with the orders that have been chosen so far."""
+        selections, orders = self.movers[value], self._reordering.values
+        channels = selections.channels(value)
+        if order := orders.get(self._axis(value, selections)):
+            channels = [channels[index] for index in order]
+        places = {
+            source: {index: place for place, index in enumerate(order)}
+            for source in {source for source, _ in channels}
+            if (order := orders.get(self._axis(source, selections)))
+        }
+        return [(s, places[s][index] if s in places else index) for s, index in channels]
+
+    def _choose_order(self, value: Node) -> bool:
+        """Keep `value` in the order that takes the fewest slices and that its readers accept."""
+        if not is_tensor(value):
+            return False
+        axis, channels = self._axis(value, self.movers[value]), self._held(value)
+        for groups in _GROUPS if axis[1] >= 0 else ():
+            if len(channels) % groups:
+                continue
+            order = _sorted_in_groups(channels, groups)
+            slices = len(runs([channels[index] for index in order]))
+            if slices < len(runs(channels)) and slices <= _MAX_SLICES and self._spread(axis, order):
+                self._chosen.add(value)
+                return True
+        return self._is_cheap(value)
+
+    def _is_cheap(self, value: Node) -> bool:
+        channels = self._held(value)
+        limit = _MAX_SLICES if value in self._chosen else len(runs(sorted(channels)))
+        return len(runs(channels)) <= min(limit, _MAX_SLICES)
+
+    def _orders_keep_to_channels(self, leaving: list[Node]) -> bool:
+        """A gather knows of one order at each end, so none may have arrived on another axis."""
+        ends = [(node, selections) for node, selections in self.movers.items()]
+        for value in leaving:
+            selections = self.movers[value]
+            ends += {(source, selections) for source, _ in selections.channels(value)}
+        ordered: dict[Node, set[Axis]] = {}
+        for axis in self._reordering.values:
+            ordered.setdefault(axis[0], set()).add(axis)
+        return all(ordered.get(node, set()) <= {self._axis(node, its)} for node, its in ends)
+
+    def _gather(self, value: Node) -> Gather | None:
+        return Gather.of(value, self._held(value), self.movers[value])

@@ -1,0 +1,207 @@
+"""Find out what a chain of views, slices, concats and indices does to the channels.
+
+Each channel of each source gets a number, and the operators themselves run on those numbers. So
+it does not matter how a model spells a shuffle:
+
+    cat([a, b]) -> view(2, 3) -> transpose -> reshape(6)    gives    a0 b0 a1 b1 a2 b2
+
+Here the channels are any axis, or the adjacent axes that it is split into. The axes before and
+after them must keep their order, and may have symbolic sizes.
+"""
+
+import bisect
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
+
+from core_dimorder.graph import arguments, dtype, is_tensor, operand, operator_of, rank, shape
+from core_dimorder.movement.symmetries import (
+    DEQUANTIZE,
+    QUANTIZE,
+    is_permute,
+    is_reshape,
+    permuted_axes,
+)
+from core_dimorder.rules.context import Context
+
+aten = torch.ops.aten
+
+_COPIES = {aten.clone, aten.contiguous, aten.alias, aten.detach}
+_ALONG_DIM = {
+    *(aten.slice, aten.narrow, aten.select, aten.index_select, aten.flip, aten.roll),
+    *(aten.chunk, aten.split, aten.split_with_sizes, aten.tensor_split, aten.unbind),
+    *(aten.cat, aten.concat, aten.concatenate, aten.stack),
+}
+SHUFFLES = {aten.channel_shuffle, aten.native_channel_shuffle}
+
+# Further back than this, a value is taken for a source, so that a long chain takes linear time.
+_MAX_DEPTH = 24
+_MAX_CHANNELS = 2**16
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The number of each channel of a value, or a list of those for a list of values.
+
+    `qparams` are set if the value is a dequantized one, or has been quantized again with them.
+    """
+
+    labels: Any
+    qparams: tuple[Any, ...] | None = None
+    is_source: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """How many positions there are on the axes `before` the channels, and on those `after`."""
+
+    before: Any
+    after: Any
+
+    @classmethod
+    def of(cls, node: Node, axis: int) -> "Frame":
+        return cls(math.prod(shape(node)[:axis]), math.prod(shape(node)[axis + 1 :]))
+
+    def matches(self, other: "Frame") -> bool:
+        return is_same(self.before, other.before) and is_same(self.after, other.after)
+
+    def span(self, node: Node) -> range | None:
+        """The axes that hold the channels of `node`, with any of size 1 beside them."""
+        if not is_tensor(node):
+            return None
+        sizes = shape(node)
+        cuts = range(len(sizes) + 1)
+        start = next((i for i in cuts if is_same(math.prod(sizes[:i]), self.before)), None)
+        stop = next((i for i in cuts[::-1] if is_same(math.prod(sizes[i:]), self.after)), None)
+        if start is None or stop is None or start > stop:
+            return None
+        fixed = all(isinstance(size, int) for size in sizes[start:stop])
+        fits = fixed and 0 < math.prod(sizes[start:stop]) <= _MAX_CHANNELS
+        return range(start, stop) if fits else None
+
+    def channel_axes(self, node: Node) -> list[int]:
+        return [axis for axis in self.span(node) or () if shape(node)[axis] > 1]
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Whether two sizes are equal on every run."""
+    return bool(statically_known_true(first == second))
+
+
+class Selections:
+    """The selections of a graph's values in one frame, worked out on demand."""
+
+    def __init__(self, frame: Frame, context: Context) -> None:
+        self.frame = frame
+        self._context = context
+        self._known: dict[Node, Selection | None] = {}
+        self._sources: list[Node] = []
+        self._firsts = [0]
+
+    def moved(self, node: Node) -> Selection | None:
+        """The selection that `node` makes, or None if it does more than move channels."""
+        selection = self._of(node, _MAX_DEPTH)
+        return None if selection is None or selection.is_source else selection
+
+    def channels(self, node: Node) -> list[tuple[Node, int]]:
+        """The source of each channel of a `moved` tensor, and the channel's index there."""
+        selection: Any = self._known[node]
+        labels = selection.labels.flatten().tolist()
+        owners = (bisect.bisect(self._firsts, label) - 1 for label in labels)
+        pairs = zip(owners, labels, strict=True)
+        return [(self._sources[owner], label - self._firsts[owner]) for owner, label in pairs]
+
+    def _of(self, node: Node, depth: int) -> Selection | None:
+        if node not in self._known:
+            moved = self._follow(node, depth - 1) if depth else None
+            selection = moved or self._as_source(node)
+            # Once it is overwritten, a value no longer holds its sources' channels.
+            is_stale = selection and self._context.is_written(node, after=node)
+            self._known[node] = None if is_stale else selection
+        return self._known[node]
+
+    def _sizes(self, node: Node) -> list[int] | None:
+        span = self.frame.span(node)
+        sizes = shape(node) if span is not None else ()
+        return None if span is None else [n if i in span else 1 for i, n in enumerate(sizes)]
+
+    def _as_source(self, node: Node) -> Selection | None:
+        sizes = self._sizes(node)
+        if sizes is None or len(self.frame.channel_axes(node)) > 1:
+            return None
+        self._sources.append(node)
+        self._firsts.append(self._firsts[-1] + math.prod(sizes))
+        return Selection(torch.arange(*self._firsts[-2:]).view(sizes), is_source=True)
+
+    def _follow(self, node: Node, depth: int) -> Selection | None:
+        if not may_select(node):
+            return None
+        given = arguments(node) if operator_of(node) else {}
+        values = list(given.get("tensors") or node.all_input_nodes[:1])
+        parts: list[Any] = [self._of(value, depth) for value in values]
+        if not all(parts) or len({part.qparams for part in parts}) != 1:
+            return None
+        labels, qparams, sizes = parts[0].labels, parts[0].qparams, self._sizes(node)
+        if node.target is operator.getitem:
+            return Selection(labels[node.args[1]], qparams) if isinstance(labels, list) else None
+        if node.target in (QUANTIZE, DEQUANTIZE):
+            own = tuple(node.args[1:])
+            fits = qparams == own or (node.target is DEQUANTIZE and qparams is None)
+            is_plain = len(node.all_input_nodes) == 1 and not node.kwargs.get("out_dtype")
+            return Selection(labels, own) if fits and is_plain else None
+        if is_reshape(node) or operator_of(node).overloadpacket in _COPIES:
+            return None if sizes is None else Selection(labels.reshape(sizes), qparams)
+        if len(set(map(dtype, values))) > 1:  # A concat would convert them.
+            return None
+        inside = self.frame.span(node if node.target is aten.stack.default else values[0])
+        if not (axes := named_axes(node)) or not set(axes) <= set(inside or ()):
+            return None
+        result = self._run(node, dict(zip(values, parts, strict=True)))
+        if result is None or (isinstance(result, Tensor) and list(result.shape) != sizes):
+            return None
+        return Selection(result if isinstance(result, Tensor) else list(result), qparams)
+
+    def _run(self, node: Node, parts: dict[Node, Selection]) -> Any:
+        """Call the operator on the labels. Its other operands must be constant indices."""
+        indices = {n: self._context.constant(n) for n in node.all_input_nodes if n not in parts}
+        if any(index is None or index.dim() != 1 for index in indices.values()):
+            return None
+        operands = indices | {value: part.labels for value, part in parts.items()}
+        args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
+        try:
+            return operator_of(node)(*args, **kwargs)
+        except (IndexError, RuntimeError):  # The index is out of range, which is for eager to say.
+            return None
+
+
+def may_select(node: Node) -> bool:
+    """Whether `node` is of a kind that only moves elements."""
+    packet = getattr(operator_of(node), "overloadpacket", None)
+    return (
+        node.target in (operator.getitem, QUANTIZE, DEQUANTIZE, aten.index.Tensor)
+        or any(packet in kind for kind in (_COPIES, _ALONG_DIM, SHUFFLES))
+        or is_reshape(node)
+        or is_permute(node)
+    )
+
+
+def named_axes(node: Node) -> list[int]:
+    """The axes along which a permute, a slice, a concat, an index or the like works."""
+    given = arguments(node)
+    if is_permute(node):
+        return [axis for axis, source in enumerate(permuted_axes(node)) if axis != source]
+    if operator_of(node).overloadpacket in SHUFFLES:
+        return [1]
+    if node.target is aten.index.Tensor:
+        indexed = [axis for axis, index in enumerate(given["indices"]) if index is not None]
+        return indexed if len(indexed) == 1 else []
+    axes = rank(node if node.target is aten.stack.default else operand(node))
+    dims = given["dims"] if "dims" in given else [given["dim"]]
+    return [dim % axes for dim in dims] if axes else []
