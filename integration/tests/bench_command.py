@@ -4,15 +4,19 @@ import contextlib
 import importlib
 import io
 import json
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from lowerbench.cli import main
+from lowerbench import cli
+from lowerbench.settings import Settings
+from lowerbench.targets import BY_NAME
 
 HERE = Path(__file__).parent
 SCRIPT = HERE / "bench_models.py"
 SAMPLE = HERE / "reports" / "version-1.json"
+PACKAGE = Path(cli.__file__).parent.parent
 COMMAND = [sys.executable, "-m", "lowerbench"]
 
 
@@ -36,6 +40,17 @@ class Finished:
         )
         return found
 
+    def stock_fails(self, model, target):
+        """Whether ExecuTorch fails on the model. A fault of the bench itself raises."""
+        stock = self.result(model, target, "stock")
+        if stock["status"] in ("ok", "mismatch"):
+            return stock["status"] == "mismatch"
+        assert stock["failure"]["stage"] in ("quantize", "lower", "load", "run"), stock["failure"]
+        innermost = (self.folder / stock["log"]).read_text().partition("Traceback")[2]
+        files = re.findall(r'File "(.+)", line', innermost.partition("Traceback")[0])
+        assert not files or not Path(files[-1]).is_relative_to(PACKAGE), stock["failure"]
+        return True
+
     def error(self):
         """The one message of a command that was given bad input."""
         assert self.code == 2, self.out + self.err
@@ -48,7 +63,7 @@ def lowerbench(*arguments):
     out, err = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
-            code = main([str(argument) for argument in arguments])
+            code = cli.main([str(argument) for argument in arguments])
         except SystemExit as stop:
             code = stop.code
     return Finished(code, out.buffer.getvalue().decode(), err.getvalue())
@@ -57,6 +72,8 @@ def lowerbench(*arguments):
 def run(folder, *arguments, targets=("portable",), latency=False):
     """`lowerbench run`, forked from this process so that the tests pay for torch's import once."""
     importlib.import_module("lowerbench.runs.scheduler")
+    if any(name.lower().startswith("xnnpack") for name in targets):
+        BY_NAME["xnnpack"].open(Settings()).warm_up()
     options = [f"--target={name}" for name in targets] + ([] if latency else ["--no-latency"])
     finished = lowerbench("run", *arguments, *options, "-o", folder)
     finished.folder = folder

@@ -88,6 +88,25 @@ class Siamese(nn.Module):
         return self.branch(x) + self.branch(x * x)
 
 
+class Camera(nn.Module):
+    """Takes a frame as a camera gives it: uint8, NHWC, blue first."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(3, 4, 3, padding=1)
+
+    def forward(self, frame):
+        return self.first(frame.permute(0, 3, 1, 2).flip(1).float() / 255 - 0.5)
+
+
+def camera():
+    return Camera().eval(), torch.randint(256, (1, 8, 6, 3), dtype=torch.uint8)
+
+
+def large_maps():
+    return nn.Conv2d(3, 3, 1).eval(), torch.rand(1, 3, 640, 640)
+
+
 def keywords():
     return Keywords().eval(), {"x": torch.randn(4, 6), "repeats": 3, "gain": torch.randn(6)}
 
@@ -113,6 +132,8 @@ MODELS = {
     "siamese": lambda: (Siamese().eval(), torch.rand(1, 3, 8, 6)),
     "dynamic": dynamic,
     "depth_pad": depth_pad,
+    "camera": camera,
+    "large_maps": large_maps,
 }
 
 

@@ -10,6 +10,7 @@ import pytest
 from bench_command import HERE, SAMPLE, SCRIPT, lowerbench
 
 from lowerbench.cli import build_parser
+from lowerbench.runs.jobs import make_jobs
 from lowerbench.targets.install import install_command
 
 CHECKOUT = HERE.parent.parent
@@ -41,6 +42,11 @@ def test_what_lowers_nothing_imports_no_torch(arguments):
         ([], "give a command"),
         (["run", "--target", "ethos55"], "Did you mean ethos-u55?"),
         (["run", "--jobs", "0"], "--jobs"),
+        (["run", "--jobs", "257"], "--jobs must be from 1 to 256"),
+        (["run", "--threads", "100000"], "--threads must be from 1 to 1024"),
+        (["run", "--samples", "1" + "0" * 30], "--samples must be from 1 to 1000"),
+        (["run", "--input-shape", "1x3x99999x99999"], "--input-shape takes at most"),
+        (["run", "--max-sram", "2 bananas"], "not a size"),
         (["run", "--atol", "nan"], "not a number"),
         (["run", "--min-coverage", "150"], "above 100%"),
         (["run", "--input-shape", "1x0"], "not a shape"),
@@ -61,6 +67,29 @@ def test_shapes_are_read_as_people_write_them(text):
 @pytest.mark.parametrize("text", ["90", "90%", "0.9"])
 def test_a_share_is_a_percentage_or_a_fraction(text):
     assert build_parser().parse_args(["run", "--min-coverage", text]).min_coverage == 0.9
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("2MiB", 2**21), ("512 kib", 2**19), ("1.5M", 3 * 2**19), ("2MB", 2e6), ("96", 96)],
+)
+def test_sizes_are_read_as_people_write_them(text, size):
+    assert build_parser().parse_args(["run", "--max-sram", text]).max_sram == size
+
+
+def test_a_broken_toolchain_is_not_called_installed(monkeypatch, tmp_path):
+    for package in ("coremltools", "coreml_padfix", "arm_flip"):
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").touch()
+        monkeypatch.delitem(sys.modules, package, raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "tosa_serializer", None)
+    listing = lowerbench("targets").out
+    assert (listing.count("needs tosa-tools"), listing.count("broken coremltools")) == (7, 1)
+    assert "built from source" in lowerbench("run", "-t", "coreml").error()
+    jobs, skipped = make_jobs([], [], channels_last=False)
+    assert [entry.name for job in jobs for entry in job.targets] == ["xnnpack"]
+    assert ["tosa-tools" in entry.why_not for entry in skipped] == [False, True]
 
 
 def test_a_missing_add_on_gives_the_command_that_installs_it(monkeypatch):

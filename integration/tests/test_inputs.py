@@ -236,4 +236,4 @@ def test_without_a_download_the_weights_are_seeded_and_outputs_follow_inputs(no_
 def test_the_showcase_fails_on_stock_and_works_when_fixed(tmp_path):
     finished = run(tmp_path, targets=())
     assert finished.code == 0, finished.out
-    assert finished.result("resnet18.a1_in1k", "xnnpack", "stock")["status"] != "ok"
+    assert finished.stock_fails("resnet18.a1_in1k", "xnnpack")

@@ -123,6 +123,7 @@ def test_thresholds_gate_the_fixed_variant(edited, option, code):
         (lambda report, fixed: fixed["delegation"].update(delegated_macs=1), "MAC coverage"),
         (lambda report, fixed: fixed["latency"].update(cycles=10**9), "Vela's cycles"),
         (lambda report, fixed: fixed["cost"].update(sram_bytes=10**9), "SRAM"),
+        (lambda report, fixed: fixed["accuracy"]["eager"].update(sqnr_db=12), "-> 12.0 dB"),
     ],
 )
 def test_compare_fails_on_a_regression_and_not_on_its_reverse(edited, edit, words):
@@ -131,6 +132,35 @@ def test_compare_fails_on_a_regression_and_not_on_its_reverse(edited, edit, word
     assert finished.code == 1
     assert words in finished.out
     assert lowerbench("compare", worse, SAMPLE).code == 0
+
+
+@pytest.mark.parametrize(
+    ("edit", "option", "words"),
+    [
+        (lambda report, fixed: report.update(complete=False), "--max-delegates=9", "incomplete"),
+        (lambda report, fixed: report.update(results=[]), "--min-coverage=1", "lacks fixed"),
+        (lambda report, fixed: report["results"].pop(), "--min-coverage=1", "lacks fixed"),
+        (lambda report, fixed: None, "--min-eager-sqnr=60", "below --min-eager-sqnr 60"),
+        (lambda report, fixed: None, "--max-sram=1GiB", "no total of SRAM"),
+    ],
+)
+def test_a_gate_passes_nothing_that_it_could_not_check(edited, edit, option, words):
+    finished = lowerbench("show", edited(edit), option)
+    assert (finished.code, words in " ".join(finished.out.split())) == (1, True)
+    assert lowerbench("show", edited(edit)).code == 0
+
+
+@pytest.mark.parametrize("form", ["terminal", "markdown"])
+def test_low_agreement_and_a_missing_float_reference_stand_in_the_table(edited, form):
+    def edit(report, fixed):
+        fixed["accuracy"]["eager"]["top1_agreement"] = 2 / 3
+        report["results"][1]["accuracy"]["float_reference"] = False
+
+    table = lowerbench("show", edited(edit), "--format", form).out.partition("error: the largest")[
+        0
+    ]
+    assert "Top-1 agreement with eager is 67%" in table
+    assert "no float reference" in table
 
 
 def test_compare_ignores_stock_and_measured_times(edited):

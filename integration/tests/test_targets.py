@@ -28,7 +28,7 @@ def bench(tmp_path_factory, chosen_targets):
 
 def assert_no_worse_than_stock(finished, model, target):
     stock, fixed = (finished.result(model, target, variant) for variant in ("stock", "fixed"))
-    if stock["status"] != "ok":
+    if finished.stock_fails(model, target):
         return
     assert fixed["status"] == "ok", (model, fixed["failure"])
     was, now = stock["delegation"], fixed["delegation"]
@@ -84,7 +84,8 @@ def test_an_operator_on_the_cpu_has_a_place_a_reason_and_a_cost(bench, target):
     assert "gave no reason" not in fallback["reason"]
     # Its input at least: 4 x 8 x 3 values, of a byte or more.
     assert fallback["boundary_bytes"] >= 96
-    costs = [f["boundary_bytes"] for f in delegation["fallbacks"]]
+    # Time ranks them where it is measured, and bytes elsewhere.
+    costs = [f["boundary_bytes"] if f["ms"] is None else f["ms"] for f in delegation["fallbacks"]]
     assert costs == sorted(costs, reverse=True)
 
 
@@ -100,6 +101,61 @@ def test_latency_is_measured_in_turns_and_the_program_loads(bench, target):
     assert program.method_names == {"forward"}
 
 
+@pytest.mark.targets("portable", "xnnpack", "xnnpack-int8", *ETHOS_U)
+def test_the_time_is_placed_in_the_model(bench, target):
+    result = bench.result("split", target)
+    operators = result["profile"]["operators"]
+    assert result["profile"]["kind"] == result["latency"]["kind"]
+    assert [one["ms"] for one in operators] == sorted(
+        (one["ms"] for one in operators), reverse=True
+    )
+    assert {"first", "last"} <= {one["module"] for one in operators if not one["moves_data"]}
+    if target in ETHOS_U:
+        assert sum(one["cycles"] for one in operators) == pytest.approx(
+            result["latency"]["cycles"], rel=0.05
+        )
+        assert any(one["moves_data"] for one in operators)
+        assert " + CPU ops" in bench.out
+    else:
+        (top_k,) = (one for one in operators if one["operator"] == "aten.topk")
+        assert top_k["ms"] > 0
+        assert top_k["file"].endswith("bench_models.py")
+        fallbacks = result["delegation"]["fallbacks"]
+        assert all(f["ms"] == top_k["ms"] for f in fallbacks if f["operator"] == "aten.topk")
+
+
+def test_the_signature_and_the_kernels_are_those_of_the_program(bench, target):
+    result = bench.result("split", target)
+    signature = result["signature"]
+    (image,), (maps,) = signature["inputs"], signature["outputs"]
+    assert (image["dtype"], image["shape"], image["dim_order"]) == (
+        "float32",
+        [1, 3, 8, 6],
+        [0, 1, 2, 3],
+    )
+    assert (maps["shape"], maps["scale"]) == ([1, 4, 8, 3], None)
+    names = Runtime.get().operator_registry.operator_names
+    assert all(
+        kernel in names or kernel.startswith("cortex_m::") for kernel in signature["kernels"]
+    )
+    assert ("aten::topk.values" in signature["kernels"]) == (target != "coreml")
+    assert (
+        result["memory"]["sram_bytes"] + result["memory"]["dram_bytes"]
+        >= result["cost"]["planned_bytes"]
+    )
+
+
+@pytest.mark.targets("portable")
+def test_equal_programs_are_checked_timed_and_shown_once(bench, target):
+    stock, fixed = (bench.result("split", target, variant) for variant in ("stock", "fixed"))
+    assert fixed["same_as_stock"]
+    assert (fixed["accuracy"], fixed["latency"]) == (stock["accuracy"], stock["latency"])
+    own_log = bench.folder / fixed["log"].replace(".stock.", ".fixed.")
+    assert "== lowerbench: load" in own_log.read_text()
+    assert "== lowerbench: run" not in own_log.read_text()
+    assert "the same bytes as fixed" in bench.out
+
+
 @pytest.mark.targets(*ETHOS_U)
 def test_an_ethos_u_program_is_ready_for_cortex_m_and_has_velas_figures(bench, target):
     result = bench.result("split", target)
@@ -107,6 +163,8 @@ def test_an_ethos_u_program_is_ready_for_cortex_m_and_has_velas_figures(bench, t
     assert b"cortex_m::quantize_per_tensor" in pte
     assert b"quantized_decomposed::" not in pte
     assert b"debug_artifact_path" not in pte
+    assert b"dump_debug_info" not in pte
+    assert b"--verbose" not in pte
     assert result["latency"]["kind"] == "estimated"
     assert result["latency"]["cycles"] > 0
     cost = result["cost"]
@@ -141,6 +199,8 @@ def test_an_illegal_pad_fails_to_load_on_stock_only(tmp_path, target):
     stock, fixed = (finished.result("depth_pad", target, v) for v in ("stock", "fixed"))
     assert (stock["status"], fixed["status"], finished.code) == ("load_failed", "ok", 0)
     assert fixed["findings"][0]["kind"] == "rewritten"
+    assert f"    {stock['reduce_command']}" in finished.out.splitlines()
+    assert fixed["reduce_command"] is None
     assert fixed["cost"]["mil_operators"] > stock["cost"]["mil_operators"]
 
 

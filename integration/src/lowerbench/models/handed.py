@@ -1,11 +1,12 @@
 """A model that a caller holds in memory, on its way to the run's processes."""
 
 import io
+import marshal
 import sys
 import sysconfig
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -63,6 +64,14 @@ def load(source: Source, settings: Settings) -> Model:
     return model
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle drops the file's name from code, and the report needs the source lines.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def _dumps(value: Any) -> bytes:
     """The caller's own classes go by value, since a test module may not be importable."""
     registered = cloudpickle.list_registry_pickle_by_value()
@@ -72,7 +81,8 @@ def _dumps(value: Any) -> bytes:
     for module in own:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(value))
+        _Pickler(buffer := io.BytesIO()).dump(value)
+        return buffer.getvalue()
     finally:
         for module in own:
             cloudpickle.unregister_pickle_by_value(module)

@@ -1,7 +1,6 @@
 """What a target is: how to quantize, lower, execute and cost a model for it."""
 
 import contextlib
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,7 +58,10 @@ class Target:
         self, program: ExportedProgram, fixed: bool, recipe: Recipe | None = None
     ) -> tuple[ExecutorchProgramManager, list[Finding]]:
         library, recipe = core_dimorder if fixed else exir, recipe or Recipe()
-        partitioners = [self._watch(one) for one in self.partitioners_for(fixed, recipe)]
+        partitioners = self._partitioners(fixed, recipe)
+        for partitioner in partitioners:
+            # A recipe gives instances, so they cannot be made from the subclass.
+            partitioner.__class__ = self.watching(type(partitioner))
         edge = library.to_edge_transform_and_lower(
             program,
             transform_passes=recipe.passes(self.entry.name) if recipe.passes else None,
@@ -69,17 +71,11 @@ class Target:
         lowered = self.emit(edge)
         return lowered, [f for part in (*partitioners, edge) for f in getattr(part, "findings", ())]
 
-    def partitioners_for(self, fixed: bool, recipe: Recipe) -> list[Partitioner]:
+    def _partitioners(self, fixed: bool, recipe: Recipe) -> list[Partitioner]:
         usual = self.partitioner(fixed)
         own = recipe.partitioner(self.entry.name, usual) if recipe.partitioner else None
         chosen = usual if own is None else own
         return list(chosen) if isinstance(chosen, list | tuple) else [chosen] if chosen else []
-
-    def _watch(self, partitioner: Partitioner) -> Partitioner:
-        """A copy, of a subclass that reports to the bench. A recipe gives only instances."""
-        watched = copy.copy(partitioner)
-        watched.__class__ = self.watching(type(partitioner))
-        return watched
 
     def emit(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
         return edge.to_executorch()

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
+from core_dimorder import xnnpack as ours
 from lowerbench.checks.reasons import xnnpack_reason
 from lowerbench.targets.base import Target
 
@@ -27,10 +28,11 @@ class Xnnpack(Target):
         sdpa.get_graphs()
 
     def quantizer(self, fixed: bool) -> Quantizer:
-        return XNNPACKQuantizer().set_global(get_symmetric_quantization_config(is_per_channel=True))
+        quantizer = ours.XNNPACKQuantizer() if fixed else XNNPACKQuantizer()
+        return quantizer.set_global(get_symmetric_quantization_config(is_per_channel=True))
 
     def partitioner(self, fixed: bool) -> Partitioner:
-        return XnnpackPartitioner()
+        return ours.XnnpackPartitioner() if fixed else XnnpackPartitioner()
 
     @contextlib.contextmanager
     def rejections(
@@ -46,6 +48,8 @@ class Xnnpack(Target):
         finally:
             logger.removeHandler(listener)
             logger.setLevel(level)
+        if not isinstance(partitioner, XnnpackPartitioner):
+            return  # A recipe may add another backend's.
         taken = partitioner.target_partitioner_configs
         for node in program.graph.nodes:
             reasons[node] = xnnpack_reason(node, taken, listener.reasons.get(node, ""))
