@@ -32,7 +32,9 @@ SHAPE = (1, 4, 6, 10)
 
 
 def conv():
-    return nn.Conv2d(4, 4, 3, padding=1)
+    layer = nn.Conv2d(4, 4, 3, padding=1)
+    layer.line = nn.Conv1d(4, 4, 3)
+    return layer
 
 
 XNNPACK_FAULTS = {
@@ -41,6 +43,7 @@ XNNPACK_FAULTS = {
         functional.max_pool2d(x, 2).permute(0, 1, 3, 2).softmax(3).flatten(1)
     ),
     "a weight that is also transposed": lambda c, x: functional.conv_transpose2d(c(x), c.weight),
+    "a 1-D layer that is called twice": lambda c, x: c.line(c.line(x.flatten(2)).relu()),
     "a weight that is also an operand": lambda c, x: (c(x), c.weight * x[:, :, :3, :3]),
 }
 

@@ -92,7 +92,7 @@ def _module_path(node: Node) -> str:
 
 
 def _source_line(node: Node) -> tuple[str, int | None]:
-    """The innermost frame outside the toolchain: `self.conv(x)`, and not the body of `nn.Conv2d`."""
+    """The innermost frame of the user's: `self.conv(x)`, and not the body of `nn.Conv2d`."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     frames = [(file, line) for file, line in frames if not file.startswith("<eval_with_key>")]
     own = [

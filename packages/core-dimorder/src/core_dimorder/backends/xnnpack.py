@@ -89,7 +89,9 @@ def _forms(weight: Node, tag: object) -> set[object]:
         if is_dequantized(user):
             found |= _forms(user, tag)
         elif _convolves(user) and (given := arguments(user))["weight"] is weight:
-            found.add((operator_of(user), given.get("transposed"), given["groups"]))
+            # A 1-D convolution adds an axis to the stored tensor, once for each reader.
+            form = operator_of(user), given.get("transposed"), given["groups"]
+            found.add(user if rank(weight) == 3 else form)
         else:
             found.add(None)
     return found
