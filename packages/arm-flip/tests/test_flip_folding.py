@@ -9,6 +9,8 @@ from torch import nn
 
 from arm_flip import RULES
 from core_dimorder import apply_rules
+from core_dimorder.movement import reordering
+from core_dimorder.movement.orders import carry
 
 
 def flips_in(model):
@@ -66,6 +68,12 @@ CASES = {
     "normalised": (lambda m, x: m.a((x.flip(1) / 255).sub_(m.mean[:, None, None])), []),
     "into a linear layer": (lambda m, x: m.fc(x.flip(3)).flip(3), []),
     "into a flattened one": (lambda m, x: m.head(x.flip(1, 3).flatten(1)), []),
+    "flattened, and also the bias": (
+        lambda m, x: F.linear(y := x[0, :2, 0, :4].flip(1).flatten(), m.fc.weight, y),
+        [[1]],
+    ),
+    "flattened, and also an output": (lambda m, x: (y := x.flip(1).flatten(1), m.head(y)), [[1]]),
+    "through a chunk": (lambda m, x: m.a(torch.cat([x.flip(1).chunk(2, 1)[0], x[:, :2]], 1)), []),
     "through groups": (lambda m, x: m.b(m.grouped(x.flip(1))), []),
     "not into groups alone": (lambda m, x: m.grouped(x.flip(1)), [[1]]),
     "mirrored": (lambda m, x: m.b(m.a(x.flip(2, 3)).relu()).flip(2, 3), []),
@@ -130,6 +138,23 @@ def test_symbolic_sizes_allow_only_what_holds_for_every_size():
     assert flips_in(result) == [[2], [2]]
     x = torch.randn(1, 4, 10, 8)
     torch.testing.assert_close(result.module()(x), model(x))
+
+
+@pytest.mark.parametrize("end", [lambda y: y, lambda y: y.sum(3)], ids=["blocked", "in a loop"])
+def test_flips_that_cannot_fold_take_linear_work(end, monkeypatch):
+    def steps_for(count):
+        def forward(m, x):
+            y = x.flip(3)
+            for _ in range(count):
+                y = y + y.tanh().flip(3)
+            return end(y)
+
+        program, steps = torch.export.export(Calls(forward), (torch.ones(1, 2, 3, 4),)), []
+        monkeypatch.setattr(reordering, "carry", lambda *args: steps.append(0) or carry(*args))
+        assert len(flips_in(apply_rules(program, RULES)[0])) >= count
+        return len(steps)
+
+    assert steps_for(50) < 12 * steps_for(5)
 
 
 def check_random_graphs(seeds):

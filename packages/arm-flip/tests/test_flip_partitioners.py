@@ -45,6 +45,7 @@ def run_on_the_runtime(lowered, x):
     [
         (torch.uint8, 200, U85, "has no uint8 type"),
         (torch.bool, 2, U55, "Ethos-U55 and U65 have no bool type"),
+        (torch.int32, 2**18, U55, "reverse only int8 and int16"),
         (torch.bfloat16, 9, FP, "has no bfloat16 type"),
         (torch.float64, 9, FP, "has no float64 type"),
         (torch.int16, 2**14, FP, "rounds beyond 2,048"),
@@ -77,6 +78,19 @@ def test_flipped_indices_are_still_narrowed_and_delegated():
     lowered = lower(model, (x,), INT)
     assert not refusals(lowered)
     lowered.assert_matches(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_an_index_of_integers_is_delegated_as_on_stock(dtype):
+    def forward(m, x):
+        return x[:, m.some] + x[:, m.backwards]
+
+    indices = {"some": torch.tensor([0, 2, 3]).int(), "backwards": torch.tensor([2, 1, 0]).int()}
+    model, x = Calls(forward, **indices), torch.randint(9, (2, 6), dtype=dtype)
+    stock, fixed = (lower(model, (x,), U55, stock=stock) for stock in (True, False))
+    assert fixed.calls == stock.calls
+    assert fixed.delegates == 1
+    assert fixed(x).tolist() == model(x).tolist()
 
 
 def test_a_roll_that_would_round_is_left_as_it_is():

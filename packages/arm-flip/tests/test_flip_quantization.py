@@ -15,7 +15,7 @@ from arm_lowering import (
 from executorch.backends.arm.quantizer import get_symmetric_a16w8_quantization_config
 from executorch.backends.arm.quantizer.arm_quantizer import get_uint8_io_quantization_config
 from torch import nn
-from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
 
 aten = torch.ops.aten
 X = torch.randn(2, 8, 6, 10, generator=torch.Generator().manual_seed(0))
@@ -24,10 +24,6 @@ X = torch.randn(2, 8, 6, 10, generator=torch.Generator().manual_seed(0))
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def has_flips(module):
-    return any("flip" in str(node.target) for node in module.graph.nodes)
 
 
 @pytest.mark.parametrize("bits", [8, 16])
@@ -41,7 +37,7 @@ def test_bgr_to_rgb_is_free_through_a_normalisation(bits):
     x = torch.rand(1, 3, 8, 10)
     lowered = lower(model, (x,), U55, quantizer=make_quantizer(U55, bits=bits))
     assert lowered.is_whole
-    assert not has_flips(lowered.reference)
+    assert lowered.tosa_operators["REVERSE"] == 0
     assert [finding.rule for finding in lowered.findings] == ["reversed-index", "fold-flip"]
     torch.testing.assert_close(lowered(x), model(x), atol=0.06, rtol=0)
 
@@ -54,11 +50,13 @@ def test_bgr_to_rgb_is_free_through_a_normalisation(bits):
         (lambda m, x: m.a(x.flipud()).fliplr(), 1),
         (lambda m, x: m.a(x) + m.a(x.flip(3)).flip(3), 0),
         (lambda m, x: m.b(m.a(x).roll(3)), 0),
+        (lambda m, x: m.head(x.flip(1, 3).flatten(1)), 0),
     ],
-    ids=["flip", "rot90", "at both ends", "averaging", "flat roll"],
+    ids=["flip", "rot90", "at both ends", "averaging", "flat roll", "flattened"],
 )
 def test_the_partitioner_alone_keeps_a_stock_quantized_model_bit_for_bit(function, reverses):
-    quantized = quantize(Calls(function, a=conv(), b=conv()), (X,), make_quantizer(U55, stock=True))
+    model = Calls(function, a=conv(), b=conv(), head=nn.Linear(X[0].numel(), 3))
+    quantized = quantize(model, (X,), make_quantizer(U55, stock=True))
     stock = lower(quantized, (X,), U55, stock=True, quantizer=None)
     fixed = lower(quantized, (X,), U55, quantizer=None)
     assert stock.cpu_operators
@@ -75,7 +73,7 @@ def train(prepared):
         optimizer.step()
 
 
-def test_training_updates_the_weights_that_a_flip_was_folded_into():
+def test_training_updates_the_weights_that_a_flip_is_later_folded_into():
     def check_and_train(prepared):
         assert sum(node.target is aten.flip.default for node in prepared.graph.nodes) == 1
         before = {name: weight.clone() for name, weight in prepared.named_parameters()}
@@ -89,6 +87,29 @@ def test_training_updates_the_weights_that_a_flip_was_folded_into():
     lowered = lower(quantized, (X,), U55, quantizer=None)
     assert lowered.is_whole
     lowered.assert_matches(X, steps=1)
+
+
+@pytest.mark.parametrize("prepare", [prepare_pt2e, prepare_qat_pt2e])
+def test_checkpoints_and_optimizers_see_the_tensors_that_they_do_on_stock(prepare):
+    def forward(m, x):
+        y = m.a(x.flip(1, 3)).flip(3)
+        return m.head(y.flip(1).flatten(1))
+
+    def prepared(stock):
+        torch.manual_seed(0)
+        model = Calls(forward, a=conv(), head=nn.Linear(X[0].numel(), 3))
+        module = torch.export.export(model.train(), (X,)).module(check_guards=False)
+        before = {id(weight): name for name, weight in module.named_parameters()}
+        quantizer = make_quantizer(U55, stock=stock, qat=prepare is prepare_qat_pt2e)
+        result = prepare(module, quantizer)
+        origins = {name: before.get(id(weight)) for name, weight in result.named_parameters()}
+        return result, origins
+
+    (stock, stock_origins), (fixed, origins) = prepared(stock=True), prepared(stock=False)
+    assert origins == stock_origins
+    assert list(origins) == list(origins.values())
+    assert all(map(torch.equal, fixed.parameters(), stock.parameters()))
+    fixed.load_state_dict(stock.state_dict())
 
 
 def test_a_shared_weight_stays_shared_in_training_and_is_mirrored_afterwards():
@@ -156,4 +177,5 @@ def test_the_rest_of_a_model_is_quantized_around_an_int64_flip():
     lowered = lower(model, (X, ids), U55)
     assert lowered.delegates == 1
     assert "aten.convolution.default" not in lowered.cpu_operators
+    assert [f.rule for f in lowered.findings if f.kind == "notice"] == ["int64-input"]
     assert lowered(X, ids)[1].tolist() == [8, 2**40 + 1]

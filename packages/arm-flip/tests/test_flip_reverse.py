@@ -73,7 +73,7 @@ def test_no_axes_emit_no_reverse(target):
         (torch.int8, FP),
         (torch.bool, U85),
         (torch.int8, INT),
-        (torch.int32, U55),
+        (torch.int32, U85),
     ],
     ids=str,
 )

@@ -8,12 +8,12 @@ import torch
 from executorch.exir.pass_base import ExportPass
 from torch.fx import GraphModule, Node
 
-from arm_flip.rules.spellings import SPELLINGS
-from core_dimorder.graph import dtype, is_tensor, operand
+from core_dimorder import Finding
+from core_dimorder.graph import dtype, is_tensor
+from core_dimorder.movement.flips import is_flip
 
 aten = torch.ops.aten
 
-OPERATORS = {operator for rule in SPELLINGS for operator in rule.operators or ()}
 _LOOKUPS = {
     aten.embedding.default,
     aten.gather.default,
@@ -22,21 +22,26 @@ _LOOKUPS = {
 }
 
 
-def flipped_int64_inputs(model: GraphModule) -> set[str]:
-    """The names of the int64 inputs that reach a flip, and are never used as an index."""
-    names = set()
+def flipped_int64_inputs(model: GraphModule) -> list[Node]:
+    """The int64 inputs that reach a flip, and are never used as an index."""
+    found = []
     for source in filter(_is_int64, model.graph.find_nodes(op="placeholder")):
         derived, flipped, indexes = {source}, False, False
         for node in model.graph.nodes:
             if derived.isdisjoint(node.all_input_nodes):
                 continue
-            flipped |= node.target in OPERATORS and operand(node) in derived
+            flipped |= is_flip(node)
             indexes |= node.target in _LOOKUPS and not derived.isdisjoint(node.all_input_nodes[1:])
             if _is_int64(node):
                 derived.add(node)
         if flipped and not indexes:
-            names.add(source.name)
-    return names
+            found.append(source)
+    return found
+
+
+def notice(source: Node) -> Finding:
+    reason = "stays int64 because it is flipped, so its integer arithmetic runs on the CPU"
+    return Finding.at(source, rule="int64-input", kind="notice", reason=reason)
 
 
 def widen(model: GraphModule, names: set[str]) -> GraphModule:

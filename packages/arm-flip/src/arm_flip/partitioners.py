@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
 from arm_flip._upstream import SupportHook, arm_pass_manager, arm_passes
+from arm_flip.edge_activations import mark_activations
 from arm_flip.lowering.passes import SUCCESSORS, install
 from arm_flip.lowering.target import META_KEY, Target
 from arm_flip.rules import RULES
@@ -41,6 +42,7 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
         result = super().place(program)
         flips = filter(is_flip, all_nodes(result.tagged_exported_program.graph_module))
         self.report([self._place(flip, result) for flip in flips])
+        self.report(mark_activations(result))
         self._reasons.clear()
         return result
 

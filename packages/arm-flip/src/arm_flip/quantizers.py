@@ -1,24 +1,35 @@
-"""Stock's quantizers, with flips recognised, removed and folded before annotation."""
+"""Stock's quantizers, with flips recognised and cancelled, and no activation lost."""
 
 from executorch.backends.arm import quantizer as stock
 from torch.fx import GraphModule
 
-from arm_flip.int64_inputs import flipped_int64_inputs, widen
+from arm_flip.int64_inputs import flipped_int64_inputs, notice, widen
 from arm_flip.rules import RULES_BEFORE_QUANTIZATION
+from arm_flip.shared_ranges import repeat_exposed_activations
 from core_dimorder import Finding, RuleQuantizer, apply_rules
 
 
-class TOSAQuantizer(RuleQuantizer, stock.TOSAQuantizer):  # type: ignore[misc]
+class _WideInputs(stock.TOSAQuantizer):  # type: ignore[misc]
+    """It stands behind the rules, so it sees only the flips that they leave."""
+
+    def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+        wide = {source.name for source in flipped_int64_inputs(model)}
+        return widen(super().transform_for_annotation(model), wide)
+
+
+class TOSAQuantizer(RuleQuantizer, _WideInputs):
     """Takes the arguments of ExecuTorch's `TOSAQuantizer` and `rules=`, and stands in for it."""
 
     RULES = RULES_BEFORE_QUANTIZATION
 
     def rewrite(self, model: GraphModule) -> tuple[GraphModule, list[Finding]]:
-        return apply_rules(model, self.rules, target=self.tosa_spec)
+        model, findings = apply_rules(model, self.rules, target=self.compile_spec)
+        return model, [*findings, *map(notice, flipped_int64_inputs(model))]
 
-    def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        wide = flipped_int64_inputs(model)
-        return widen(super().transform_for_annotation(model), wide)
+    def annotate(self, model: GraphModule) -> GraphModule:
+        model = super().annotate(model)
+        self.report(repeat_exposed_activations(model))
+        return model
 
 
 class EthosUQuantizer(TOSAQuantizer, stock.EthosUQuantizer):  # type: ignore[misc]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from arm_flip.dtypes import why_not_exact, would_round
+from arm_flip.dtypes import element_type, why_no_flip, would_round
 from core_dimorder.graph import dtype, is_tensor, operator_of
 from core_dimorder.movement.flips import is_flip
 
@@ -52,7 +52,7 @@ class FlipSupport(OperatorSupportBase):
 
     def is_node_supported(self, submodules: Mapping[str, nn.Module], node: Node) -> bool:
         if is_flip(node):
-            if obstacle := why_not_exact(self._spec, dtype(node)):
+            if obstacle := why_no_flip(self._spec, element_type(node)):
                 self._rejections.report_reject(node, obstacle)
                 return False
             return self._any_axes.is_node_supported(submodules, node)

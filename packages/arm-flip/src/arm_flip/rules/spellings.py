@@ -4,6 +4,7 @@
     rot90(x, k, (a, b))    ->  a flip, and a transpose if k is odd
     x[:, [2, 1, 0]]        ->  flip(x, [1]), of a slice if the index leaves elements out
     roll(x, shifts, dims)  ->  two slices and a concat for each axis, flattened without dims
+    channel_shuffle(x, g)  ->  a transpose between two reshapes
     flip(x, dims)          ->  the same without its axes of size 1, or x if none is left
 
 torchvision's `hflip` and `vflip` export as `flip`.
@@ -13,15 +14,15 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from executorch.backends.arm.tosa import TosaSpecification
 from torch import Tensor
 from torch.fx import Node
 
-from arm_flip.dtypes import why_not_exact
+from arm_flip.dtypes import element_type, spec_of, why_no_flip, why_not_exact
 from arm_flip.rules.movement import Move, moved_by
 from core_dimorder import Context, Refusal, Rewrite, Rule
 from core_dimorder.graph import arguments, dtype, is_static, is_unit, operand, shape
 from core_dimorder.movement.flips import flipped_axes
+from core_dimorder.movement.selections import SHUFFLES
 
 aten = torch.ops.aten
 
@@ -51,6 +52,12 @@ def roll(x: Tensor, shifts: Sequence[int], axes: Sequence[int]) -> Tensor:
         if cut := -shift % size:
             x = torch.cat([aten.slice(x, axis, cut, size), aten.slice(x, axis, 0, cut)], axis)
     return x
+
+
+def shuffle(x: Tensor, groups: int) -> Tensor:
+    """[a b c | d e f], 2 -> [a d b e c f], along the channels."""
+    batch, channels = x.shape[:2]
+    return x.reshape(batch, groups, channels // groups, -1).transpose(1, 2).reshape(x.shape)
 
 
 def _rewrite(node: Node, move: Move, reason: str) -> Rewrite:
@@ -85,6 +92,8 @@ def _check_index(node: Node, context: Context) -> Rewrite | None:
     start, stop = positions[-1], positions[0] + 1
     if positions != list(reversed(range(start, stop))):
         return None
+    if (spec := spec_of(context.target)) and why_no_flip(spec, element_type(node)):
+        return None  # The flip would run on the CPU, and stock may well delegate the index.
     move = partial(reverse_range, axis=axis, start=start, stop=stop)
     return _rewrite(node, move, f"rewritten as a flip: its constant index reverses axis {axis}")
 
@@ -93,11 +102,17 @@ def _check_roll(node: Node, context: Context) -> Rewrite | Refusal | None:
     given = arguments(node)
     if not is_static(node) or 0 in shape(node) or len(node.all_input_nodes) > 1:
         return None
-    spec = context.target
-    if isinstance(spec, TosaSpecification) and (obstacle := why_not_exact(spec, dtype(node))):
+    if (spec := spec_of(context.target)) and (obstacle := why_not_exact(spec, dtype(node))):
         return Refusal(f"left as it is: {obstacle}")
     move = partial(roll, shifts=given["shifts"], axes=given["dims"])
     return _rewrite(node, move, "rewritten as slices and a concat, which every Arm target runs")
+
+
+def _check_shuffle(node: Node, context: Context) -> Rewrite | None:
+    if not is_static(node) or 0 in shape(node):
+        return None
+    move = partial(shuffle, groups=arguments(node)["groups"])
+    return _rewrite(node, move, "rewritten as a transpose: Arm's quantizer knows no other spelling")
 
 
 def _check_idle_axes(node: Node, context: Context) -> Rewrite | None:
@@ -115,5 +130,6 @@ SPELLINGS = (
     ),
     Rule("reversed-index", {aten.index.Tensor, aten.index_select.default}, _check_index),
     Rule("roll", {aten.roll.default}, _check_roll),
+    Rule("channel-shuffle", SHUFFLES, _check_shuffle),
     Rule("idle-flip", {aten.flip.default}, _check_idle_axes),
 )

@@ -1,0 +1,67 @@
+"""On seeded random programs the drop-ins lower what stock lowers, as fully and as exactly."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from arm_lowering import FP, INT, U55, U85, lower, lower_on_stock, make_partitioner
+from random_programs import random_program
+
+STEPS = [
+    lambda x, y: x.flip(1),
+    lambda x, y: x.flip(2, 3),
+    lambda x, y: x.flip(3).flip(-1),
+    lambda x, y: x.flip(0),
+    lambda x, y: x.rot90(2, (2, 3)),
+    lambda x, y: x.roll(1, 1),
+    lambda x, y: x[:, list(range(x.shape[1]))[::-1]],
+    lambda x, y: x[:, [1, 0, *range(2, x.shape[1])]],
+    lambda x, y: x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2),
+    lambda x, y: torch.cat([x.relu(), y], 1)[:, 1 : x.shape[1] + 1],
+    lambda x, y: F.pad(x, (1, 1, 1, 1), "circular")[..., 2:, :-2],
+]
+# Where stock's answer would be wrong for large values, or Vela's manual rules it out.
+KEPT_ON_THE_CPU = ("int64", "rounds beyond", "reverse only int8 and int16")
+
+
+def error(lowered, model, inputs):
+    pairs = zip(lowered(*inputs), model(*inputs), strict=True)
+    return max(((a.double() - b).norm() / (b.double().norm() + 1)).item() for a, b in pairs)
+
+
+def check(seed, target):
+    """Whether stock lowered the program, so that there was something to compare with."""
+    model, inputs = random_program(seed, STEPS)
+    stock = lower_on_stock(model, inputs, target)
+    if stock is None:
+        return False
+    fixed = lower(model, inputs, target)
+    # Fewer operators mean other observers, so quantized results may differ by some steps.
+    slack = 1e-5 if target == FP or not inputs[0].is_floating_point() else 0.02
+    assert error(fixed, model, inputs) <= 1.25 * error(stock, model, inputs) + slack, seed
+    if not any(why in finding.reason for finding in fixed.findings for why in KEPT_ON_THE_CPU):
+        assert len(fixed.cpu_operators) <= len(stock.cpu_operators), seed
+    if not fixed.findings:
+        assert (fixed.calls, fixed.tosa_operators) == (stock.calls, stock.tosa_operators), seed
+    return True
+
+
+def test_the_rules_keep_the_numbers_of_random_programs():
+    partitioner, changed = make_partitioner(U55), 0
+    for seed in range(20):
+        model, inputs = random_program(seed, STEPS)
+        program, findings = partitioner.rewrite(torch.export.export(model, inputs))
+        torch.testing.assert_close(program.module()(*inputs), model(*inputs), msg=f"seed {seed}")
+        changed += bool(findings)
+    assert 3 < changed < 17
+
+
+@pytest.mark.parametrize(("seed", "target"), [(1, FP), (4, U55)])
+def test_random_programs_are_no_worse_than_on_stock(seed, target):
+    assert check(seed, target), "stock fails on this seed, so it tests nothing"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("first", range(10, 130, 10))
+def test_many_more_random_programs_are_no_worse_than_on_stock(first):
+    targets = (FP, INT, U55, U85)
+    assert sum(check(seed, targets[seed % 4]) for seed in range(first, first + 10)) > 3
