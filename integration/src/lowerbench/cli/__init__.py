@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from lowerbench.cli import compare, run, schema, show, targets
+from lowerbench.cli import compare, reduce, run, schema, show, targets
 from lowerbench.cli.status import BAD_INPUT, FAILED, INTERRUPTED, OK, complain
 from lowerbench.errors import BadInputError
 
 _COMMANDS = {
     "run": run,
+    "reduce": reduce,
     "show": show,
     "compare": compare,
     "targets": targets,

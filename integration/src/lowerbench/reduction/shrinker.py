@@ -1,0 +1,161 @@
+"""Judge smaller and smaller cases cut from a failing model, and keep the smallest that fails."""
+
+import shutil
+from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+from torch.fx import Node
+
+from lowerbench.checks.blame import locate, where
+from lowerbench.models.subject import Subject
+from lowerbench.reduction import search, values
+from lowerbench.reduction.case import Author
+from lowerbench.reduction.judge import Judge, fail_alike
+from lowerbench.reduction.outcome import Outcome, verdict_of
+from lowerbench.reduction.pieces import Cut, stand_in
+from lowerbench.report.format import Result
+from lowerbench.report.wording import plural
+from lowerbench.runs.events import Progress
+
+Try = Generator[Outcome | Progress, None, bool]
+
+# Up to this size the real values stay, whether or not the failure needs them.
+_SMALL_BYTES = 32 * 1024
+_MOST_SAMPLES = 3
+
+
+class Shrinker:
+    """`whole` is the model's own result. `log` gets the output of the smallest case so far."""
+
+    def __init__(
+        self, subject: Subject, whole: Result, judge: Judge, author: Author, log: Path
+    ) -> None:
+        assert whole.failure is not None
+        self._subject = subject
+        self._whole = whole
+        self._origin = whole.failure.origin
+        self._verdict = verdict_of(whole)
+        self._judge = judge
+        self._author = author
+        self._log = log
+        self._operators = author.cutter.operators
+        self._smallest = Cut(self._operators, subject.example)
+        self._found: Outcome | None = None
+        self._tried: dict[tuple[object, ...], bool] = {}
+        self._right: list[Cut] = []
+
+    def run(self) -> Iterator[Outcome | Progress]:
+        # A case has the values of one call, and the failure may show on only some.
+        for call in self._subject.compared[:_MOST_SAMPLES]:
+            yield from self._choose_operators(Cut(self._operators, call))
+            if self._found:
+                break
+        else:
+            summary = (
+                "No case fails in the same way, not even one of the whole model. The failure needs "
+                "something that a case lacks, such as your calibration images or module names."
+            )
+            yield Outcome(self._verdict, summary, is_answer=False)
+            return
+        yield from self._shorten_chains(self._smallest)
+        yield from self._make_up_values(self._smallest)
+        assert self._found is not None
+        yield replace(self._found, summary=self._summary(), is_answer=True)
+
+    def _choose_operators(self, cut: Cut) -> Iterator[Outcome | Progress]:
+        def fails(operators: Sequence[Node]) -> Try:
+            return self._fails(replace(cut, operators=operators))
+
+        stretch = yield from search.halve(cut.operators, fails)
+        if (yield from fails(stretch)):
+            yield from search.pick(stretch, fails)
+
+    def _shorten_chains(self, cut: Cut) -> Iterator[Outcome | Progress]:
+        """Two operators may need each other, and not the ones that link them."""
+        links = [node for node in cut.operators[:-1] if stand_in(node, cut.operators)]
+
+        def fails(needed: Sequence[Node]) -> Try:
+            return self._fails(replace(cut, bypass=[n for n in links if n not in needed]))
+
+        yield from search.pick(links, fails)
+
+    def _make_up_values(self, cut: Cut) -> Iterator[Outcome | Progress]:
+        """Most failures need no particular values, and a file without them is easier to share."""
+        piece = self._author.cutter.cut(cut)
+        sizes = {
+            node: value.nbytes
+            for node, value in (piece.inputs | piece.constants).items()
+            if isinstance(value, Tensor) and values.can_be_made_up(value)
+        }
+
+        def size(nodes: Collection[Node]) -> int:
+            return sum(sizes[node] for node in nodes)
+
+        choices = (sizes.keys(), sizes.keys() & piece.inputs, sizes.keys() & piece.constants)
+        for nodes in sorted(choices, key=size, reverse=True):
+            if size(nodes) > _SMALL_BYTES and (yield from self._fails(replace(cut, made_up=nodes))):
+                return
+
+    def _fails(self, cut: Cut) -> Try:
+        key = (id(cut.call), *map(frozenset, (cut.operators, cut.bypass, cut.made_up)))
+        # A part of a case that is right is taken to be right, which saves a third of the tries.
+        is_cleared = any(
+            right.call is cut.call and set(right.operators).issuperset(cut.operators)
+            for right in self._right
+        )
+        if cut.operators and not is_cleared and key not in self._tried:
+            self._tried[key] = yield from self._try(cut)
+        return self._tried.get(key, False)
+
+    def _try(self, cut: Cut) -> Try:
+        number = len(self._tried) + 1
+        case = self._author.write(cut, self._verdict)
+        # A new name each time, since Python keeps the lines of a file that it has read.
+        path = self._judge.log.with_name(f"case{number}.py")
+        path.write_text(case.text, encoding="utf-8")
+        result = self._judge.case(path, self._subject.recipe, self._origin == "stock")
+        path.unlink()
+        step = f"[{number}] {self._name(cut)}"
+        if result is None:
+            yield Progress(f"{step}: cannot stand alone")
+            return False
+        if result.failure is None:
+            self._right += [] if cut.bypass or cut.made_up else [cut]
+            yield Progress(f"{step}: ok")
+            return False
+        if not fail_alike(result, self._whole):
+            yield Progress(f"{step}: {result.status}, but not in the same way")
+            return False
+        if len(cut.kept) <= len(self._smallest.kept):
+            is_placed = result.failure.file == str(path)
+            named = case.nodes.get(result.failure.line or 0) if is_placed else None
+            culprit = named if named and named in cut.kept else cut.kept[-1]
+            self._smallest = cut
+            so_far = f"The smallest case so far has {self._author.share(cut)}."
+            outcome = Outcome(self._verdict, so_far, case=case.text, is_answer=False)
+            neighbours = tuple(where(locate(node)) for node in cut.kept if node is not culprit)
+            self._found = replace(outcome, culprit=where(locate(culprit)), neighbours=neighbours)
+            shutil.copyfile(self._judge.log, self._log)
+            yield outcome
+        yield Progress(f"{step}: fails in the same way")
+        return True
+
+    def _name(self, cut: Cut) -> str:
+        first, last = (self._operators.index(cut.kept[end]) + 1 for end in (0, -1))
+        name = f"operator {first}" if first == last else f"operators {first} to {last}"
+        if last - first + 1 > len(cut.kept):
+            name = f"{len(cut.kept)} of {name}"
+        return f"{name}, with random values" if cut.made_up else name
+
+    def _summary(self) -> str:
+        share, lowerings = self._author.share(self._smallest), self._judge.lowerings
+        parts = [f"The case has {share}, and took {plural(lowerings, 'lowering')} to find."]
+        if self._origin == "quantization":
+            parts.insert(0, "Quantization alone loses the result, before any lowering.")
+        if len(self._smallest.kept) > search.MOST_PICKED:
+            parts.append("The failure needs many operators, so it may build up along them.")
+        if any(vars(self._subject.recipe).values()):
+            parts.append("It was lowered with your recipe, so copy that into it.")
+        return " ".join(parts)

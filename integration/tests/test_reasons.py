@@ -1,0 +1,44 @@
+"""Why an operator stays on the CPU, in words that do not mislead."""
+
+import pytest
+import torch
+from torch import nn
+
+from lowerbench import targets
+from lowerbench.checks import delegation
+from lowerbench.settings import Settings
+
+
+class Leftovers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ramp = nn.Buffer(torch.rand(6) + 1)
+        self.total = nn.Buffer(torch.ones(6))
+
+    def forward(self, x):
+        self.total.add_(1)
+        scaled = torch.ops.aten.mul.Scalar(x, 2.0)
+        constant = self.ramp.acosh()
+        return scaled + constant, x.argmax(1) + 1, self.total.asinh(), torch.rand(3)
+
+
+def reasons(target):
+    program = torch.export.export(Leftovers(), (torch.randn(4, 6),))
+    lowered, _ = targets.BY_NAME[target].open(Settings()).lower(program, fixed=False)
+    described = delegation.describe(lowered.exported_program(), [], backend=True)
+    return {fallback.operator: fallback.reason for fallback in described.fallbacks}
+
+
+@pytest.mark.targets("xnnpack")
+def test_xnnpack_names_the_overload_and_the_type_and_only_true_constants(target):
+    found = reasons(target)
+    assert "takes aten.mul.Tensor, but not aten.mul.Scalar" in found["aten.mul"]
+    assert "int64" in found["aten.add"]
+    assert "only constants" in found["aten.acosh"]
+    for varying in ("aten.asinh", "aten.rand", "aten.argmax"):
+        assert found[varying] == "the XNNPACK delegate does not implement this operator"
+
+
+@pytest.mark.targets("coreml")
+def test_no_reason_holds_a_schema(target):
+    assert reasons(target)["aten.rand"] == "aten.rand.default is not supported by CoreML"
