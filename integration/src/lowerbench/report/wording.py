@@ -81,7 +81,7 @@ def size(count: int | None) -> str:
 def latency(time: Latency | None) -> str:
     if time is None:
         return _NONE
-    return f"{_milliseconds(time.ms)} {'Vela est.' if time.kind == 'estimated' else time.kind}"
+    return f"{milliseconds(time.ms)} {'Vela est.' if time.kind == 'estimated' else time.kind}"
 
 
 def plural(count: int, noun: str) -> str:
@@ -159,7 +159,7 @@ def failure(result: Result, folder: Path = Path()) -> str:
 def fallback(group: Fallback) -> str:
     modules = ", ".join(group.modules[:3]) + (", ..." if len(group.modules) > 3 else "")
     what = _located(group.file, group.line, modules, group.operator, group.count)
-    what += f", {_milliseconds(group.ms)}" if group.ms else ""
+    what += f", {milliseconds(group.ms)}" if group.ms else ""
     crossing = f" ({size(group.boundary_bytes)} cross the boundary)" if group.boundary_bytes else ""
     return f"{what}: {group.reason}{crossing}"
 
@@ -168,16 +168,20 @@ def fallbacks(result: Result) -> list[str]:
     return [fallback(group) for group in result.delegation.fallbacks] if result.delegation else []
 
 
-def findings(result: Result) -> list[str]:
-    """One line for each thing that a rule did at one source line, however often."""
+def finding_groups(result: Result) -> list[list[Finding]]:
+    """One group for each thing that a rule did at one source line, however often."""
     groups: dict[tuple[object, ...], list[Finding]] = {}
     for found in result.findings:
         # A violation's operator goes on with its name in the MIL, which differs every time.
         operator = found.operator.split(" ")[0] if found.kind == "violation" else found.operator
         key = (found.rule, found.kind, operator, found.reason, found.file, found.line)
         groups.setdefault(key, []).append(found)
+    return list(groups.values())
+
+
+def findings(result: Result) -> list[str]:
     lines = []
-    for first, *repeats in groups.values():
+    for first, *repeats in finding_groups(result):
         module = first.module + (", ..." if any(r.module != first.module for r in repeats) else "")
         what = _located(first.file, first.line, module, first.operator, 1 + len(repeats))
         total = sum(found.nbytes or 0 for found in (first, *repeats))
@@ -212,7 +216,7 @@ def figures(result: Result) -> Iterator[tuple[str, str]]:
         yield (
             "latency",
             f"{latency(time)}: the median of {time.runs} runs on {plural(time.threads, 'thread')}, "
-            f"interquartile range {_milliseconds(time.spread_ms or 0)}",
+            f"interquartile range {milliseconds(time.spread_ms or 0)}",
         )
     if result.profile:
         yield "latency", f"{result.profile.moving_share:.0%} of it only moves data"
@@ -235,7 +239,7 @@ def port(one: Port) -> str:
 def timed(one: Timed, total_ms: float) -> str:
     what = _located(one.file, one.line, one.module, one.operator, one.count)
     where = "" if one.delegated else ", on the CPU"
-    return f"{one.ms / (total_ms or 1):.0%} {what}: {_milliseconds(one.ms)}{where}"
+    return f"{one.ms / (total_ms or 1):.0%} {what}: {milliseconds(one.ms)}{where}"
 
 
 def _numbers(accuracy: Accuracy) -> Iterator[str]:
@@ -270,7 +274,7 @@ def _memory(memory: Memory, planned: int) -> str:
 def _latency_in_row(result: Result) -> str:
     time, delegation = result.latency, result.delegation
     if time and time.kind == "estimated" and delegation and delegation.cpu_operators:
-        return f"{_milliseconds(time.ms)} + CPU ops"
+        return f"{milliseconds(time.ms)} + CPU ops"
     return latency(time)
 
 
@@ -280,7 +284,7 @@ def _located(file: str, line: int | None, module: str, operator: str, count: int
     return " ".join(filter(None, (source, module and f"({module})", operator, times)))
 
 
-def _milliseconds(value: float) -> str:
+def milliseconds(value: float) -> str:
     if value < 0.1:
         return f"{1e3 * value:.1f} us"
     return f"{value:.3g} ms" if value < 999 else f"{value:.0f} ms"
