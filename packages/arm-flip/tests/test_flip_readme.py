@@ -1,8 +1,12 @@
-"""The README's example runs, and prints what the README says."""
+"""The README's example prints what the README says, and the script in examples/ runs."""
 
 import re
 import runpy
 from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
 
 README = (Path(__file__).parents[1] / "README.md").read_text()
 
@@ -23,3 +27,26 @@ def test_the_example_lowers_to_one_delegate(tmp_path):
     assert len(plan.delegates) == 1
     assert {operator.name.split("::")[0] for operator in plan.operators} == {"quantized_decomposed"}
     assert b"arm_flip" not in example["pte"]
+
+
+@pytest.fixture
+def script():
+    path = Path(__file__).parents[3] / "examples" / "ethos_u.py"
+    if not path.exists():
+        pytest.skip("the examples are not part of the source distribution")
+    return str(path)
+
+
+def test_the_script_checks_and_writes_a_small_model(script, tmp_path, capsys):
+    torch.manual_seed(0)
+    model, output = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ChannelShuffle(2)), tmp_path / "model.pte"
+    runpy.run_path(script)["main"](model, torch.randn(1, 3, 4, 4), output)
+    assert "is folded into the constants" in capsys.readouterr().out
+    assert b"EthosUBackend" in output.read_bytes()
+
+
+@pytest.mark.sweep
+def test_the_script_runs_as_it_stands(script, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", [script, str(tmp_path / "model.pte")])
+    runpy.run_path(script, run_name="__main__")
+    assert b"EthosUBackend" in (tmp_path / "model.pte").read_bytes()

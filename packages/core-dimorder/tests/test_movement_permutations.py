@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from dimorder_harness import Calls
 from torch import nn
 
-from core_dimorder import apply_rules
+from core_dimorder import Rule, apply_rules
 from core_dimorder.graph import operator_of
-from core_dimorder.movement.permutations import FOLD_PERMUTATION
+from core_dimorder.movement.permutations import FOLD_PERMUTATION, PERMUTING, find_folding
 
 ORDER = [5, 2, 7, 0, 3, 6, 1, 4]
-PERMUTING = {"transpose", "permute", "index", "index_select", "flip", "channel_shuffle", "stack"}
+SPELLED = {"transpose", "permute", "index", "index_select", "flip", "channel_shuffle", "stack"}
 
 
 class Layers(nn.Module):
@@ -40,20 +40,28 @@ def shuffle(x, groups=2):
     return x.view(n, groups, c // groups, h, w).transpose(1, 2).contiguous().view(n, -1, h, w)
 
 
-def fold(function, batch=1, seed=0, *, dynamic_shapes=None, as_module=False):
+def hand_channels_on(node, context):
+    folding = find_folding(node, context, hand_on=True)
+    return folding and folding.rewrite()
+
+
+HANDING_ON = Rule("hand-on", PERMUTING, hand_channels_on)
+
+
+def fold(function, batch=1, seed=0, *, dynamic_shapes=None, as_module=False, hand_on=False):
     """Apply the rule, check the numbers and the caller's model, and count the operators left."""
     torch.manual_seed(seed)
     model, x = Calls(function, Layers()).eval(), torch.randn(batch, 8, 3, 4)
     program = torch.export.export(model, (x,), dynamic_shapes=dynamic_shapes)
-    expected = model(x.clone())
-    result, findings = apply_rules(program.module() if as_module else program, [FOLD_PERMUTATION])
+    expected, rules = model(x.clone()), [HANDING_ON if hand_on else FOLD_PERMUTATION]
+    result, findings = apply_rules(program.module() if as_module else program, rules)
     run = result if as_module else result.module()
     torch.testing.assert_close(run(x.clone()), expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(program.module()(x.clone()), expected)
     if dynamic_shapes:
         larger = torch.randn(batch + 1, 8, 5, 4)
         torch.testing.assert_close(run(larger), model(larger), atol=1e-4, rtol=1e-4)
-    assert apply_rules(result, [FOLD_PERMUTATION])[1] == []
+    assert apply_rules(result, rules)[1] == []
     operators = filter(None, map(operator_of, result.graph.nodes))
     return Counter(operator.overloadpacket.__name__ for operator in operators), findings
 
@@ -104,7 +112,7 @@ FOLDS = {
 def test_a_permutation_folds_through_what_lies_between(function):
     left, findings = fold(function)
     assert findings
-    assert not PERMUTING & set(left)
+    assert not SPELLED & set(left)
 
 
 def test_the_channels_can_be_the_last_axis():
@@ -126,6 +134,11 @@ def test_a_shufflenet_stage_is_left_with_one_concat_for_each_reader(dynamic):
     assert len(findings) == 1
     assert set(left) - {"sym_size"} == {"chunk", "conv2d", "relu_", "slice", "cat"}
     assert left["cat"] == 4
+
+
+def test_channels_that_pass_by_can_be_copied_to_free_their_sources():
+    left, _ = fold(stage, hand_on=True)
+    assert (left["transpose"], left["cat"]) == (0, 4 + 3)
 
 
 def test_sources_are_reordered_where_readers_take_every_other_channel():
@@ -202,5 +215,8 @@ def random_function(seed):
     "seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.sweep)], ids=["few", "many"]
 )
 def test_random_graphs_match_eager(seeds):
-    results = [fold(random_function(s), 1 + s % 2, s, as_module=s % 3 == 0) for s in seeds]
+    results = [
+        fold(random_function(s), 1 + s % 2, s, as_module=s % 3 == 0, hand_on=s % 5 < 2)
+        for s in seeds
+    ]
     assert sum(bool(findings) for _, findings in results) > len(seeds) / 3, "too few were folded"

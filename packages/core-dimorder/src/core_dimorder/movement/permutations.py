@@ -75,8 +75,12 @@ class Folding:
         )
 
 
-def find_folding(node: Node, context: Context) -> Folding | None:
-    """The way to remove `node`, if it permutes channels and their order can end in constants."""
+def find_folding(node: Node, context: Context, *, hand_on: bool = False) -> Folding | None:
+    """The way to remove `node`, if it permutes channels and their order can end in constants.
+
+    A source must be kept until its last channel is read. With `hand_on`, channels that pass by a
+    block are copied as well, which takes longer and frees the sources sooner.
+    """
     failed = context.memo.setdefault(find_folding, set())
     if node in failed or not is_tensor(node) or context.is_constant(node):
         return None
@@ -86,7 +90,7 @@ def find_folding(node: Node, context: Context) -> Folding | None:
             continue
         for from_sources in (False, True):
             plan = _Plan(node, selections, context)
-            if folding := plan.make(from_sources=from_sources):
+            if folding := plan.make(from_sources=from_sources, hand_on=hand_on):
                 return folding
         failed.update(plan.movers)
     return None
@@ -139,7 +143,7 @@ class _Plan:
         self._chosen: set[Node] = set()
         self._admit(node, selections)
 
-    def make(self, *, from_sources: bool) -> Folding | None:
+    def make(self, *, from_sources: bool, hand_on: bool) -> Folding | None:
         """Permute the readers' weights, and first those of the sources if `from_sources`."""
         if from_sources:
             self._reorder_sources()
@@ -150,7 +154,7 @@ class _Plan:
         leaving = sorted(filter(self._leaves, self.movers))
         if not all(map(self._is_cheap, leaving)) or not self._orders_keep_to_channels(leaving):
             return None
-        gathers: list[Any] = [self._gather(value) for value in leaving]
+        gathers: list[Any] = self._gathers(leaving, set())
         if not gathers or not all(gathers) or self._reordering.copies_too_much():
             return None
         slices = sum(len(gather.runs) for gather in gathers)
@@ -160,6 +164,8 @@ class _Plan:
         # A flip is one plain pass over memory, so a new concat in its place gains nothing.
         concats = sum(len(mover.all_input_nodes) > 1 for mover in self.movers)
         if is_flip(self._node) and sum(len(gather.runs) > 1 for gather in gathers) > concats:
+            return None
+        if hand_on and not all(gathers := self._gathers(leaving, self._passing_by())):
             return None
         return Folding(self._node, sorted(self.movers), gathers, self._reordering.constants())
 
@@ -266,5 +272,21 @@ class _Plan:
             ordered.setdefault(axis[0], set()).add(axis)
         return all(ordered.get(node, set()) <= {self._axis(node, its)} for node, its in ends)
 
-    def _gather(self, value: Node) -> Gather | None:
-        return Gather.of(value, self._held(value), self.movers[value])
+    def _passing_by(self) -> set[Node]:
+        """The values that are only concatenated again, as integers if they are quantized."""
+        parts = (p for n in self.movers if len(n.all_input_nodes) > 1 for p in n.all_input_nodes)
+        found = {operand(part) if part.target is DEQUANTIZE else part for part in parts}
+        inside = (part for part in found if part in self.movers and not self._leaves(part))
+        return {part for part in inside if self._axis(part, self.movers[part])[1] >= 0}
+
+    def _gathers(self, leaving: list[Node], passing: set[Node]) -> list[Any]:
+        """A gather, or None, for each value. Later ones read the copies that are `passing`."""
+        gathers, copies_in = [], dict[Selections, dict[Channel, Channel]]()
+        for value in sorted({*leaving, *passing}):
+            selections = self.movers[value]
+            copies = copies_in.setdefault(selections, {})
+            held = sorted(self._held(value)) if value in passing else self._held(value)
+            gathers.append(Gather.of(value, [copies.get(c, c) for c in held], selections))
+            if value in passing:
+                copies |= {channel: (value, place) for place, channel in enumerate(held)}
+        return gathers
