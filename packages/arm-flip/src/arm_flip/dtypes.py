@@ -20,8 +20,8 @@ _CORE = {torch.bool, torch.int8, torch.int16, torch.int32, torch.float16, torch.
 
 
 def spec_of(target: object) -> TosaSpecification | None:
-    """The TOSA specification in a rule's `Context.target`, which may be a whole compile spec."""
-    spec = getattr(target, "tosa_spec", target)
+    """The TOSA specification in a rule's `Context.target`, which may say more than that."""
+    spec = getattr(target, "spec", None) or getattr(target, "tosa_spec", target)
     return spec if isinstance(spec, TosaSpecification) else None
 
 
