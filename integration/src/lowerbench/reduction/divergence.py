@@ -1,7 +1,8 @@
 """Find where an exported program stops computing what the eager model does."""
 
+import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,10 +21,8 @@ def first_divergence(eager: nn.Module, exported: GraphModule, calls: Sequence[Ca
     Both sides run the same kernels, so equal values are equal bit for bit. If every value is
     known to eager, it is the last operator: eager goes on from there, and the program does not.
     """
-    # Export never takes the fused kernels of attention, which round differently.
-    torch.backends.mha.set_fastpath_enabled(False)
     for call in calls:
-        with _Watcher() as watcher:
+        with _unfused_attention(), _Watcher() as watcher:
             evaluate(eager, [call])
         checker = _Checker(exported, watcher.seen)
         interpret(checker, call)
@@ -35,6 +34,17 @@ def first_divergence(eager: nn.Module, exported: GraphModule, calls: Sequence[Ca
         if reaching:
             return reaching[-1]
     return next(reversed(exported.graph.output_node().all_input_nodes), None)
+
+
+@contextlib.contextmanager
+def _unfused_attention() -> Iterator[None]:
+    """Export never takes the fused kernels of attention, which round differently."""
+    was_fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fused)
 
 
 def _fingerprints(values: Any) -> set[bytes]:

@@ -1,0 +1,82 @@
+"""A cell's figures for stock beside fixed, as the page draws them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from lowerbench.report import wording
+from lowerbench.report.cells import Cell
+from lowerbench.report.format import Result
+from lowerbench.report.units import binary_size
+
+
+@dataclass(frozen=True)
+class Bar:
+    """`share` is of the longest bar in its row. An `open` bar is a lower bound of the figure."""
+
+    variant: str
+    text: str
+    share: float
+    open: bool = False
+
+
+@dataclass(frozen=True)
+class _Figure:
+    """Less is better for each. `read` gives None where a result lacks the figure."""
+
+    name: str
+    read: Callable[[Result], float | None]
+    spell: Callable[[Result, float], str] = lambda _, value: f"{value:.0f}"
+    is_partial: Callable[[Result], bool] = lambda _: False
+
+
+def leaves_out_the_cpu(result: Result) -> bool:
+    """Whether the latency is an NPU's estimate, and the program has CPU operators besides."""
+    time, delegation = result.latency, result.delegation
+    return bool(time and time.kind == "estimated" and delegation and delegation.cpu_operators)
+
+
+def latency(result: Result) -> str:
+    return wording.latency(result.latency) + (" + CPU time" if leaves_out_the_cpu(result) else "")
+
+
+def _error(result: Result) -> float | None:
+    accuracy = result.accuracy
+    return accuracy.eager.max_error if accuracy and accuracy.float_reference else None
+
+
+def _size(_: Result, count: float) -> str:
+    return wording.size(int(count))
+
+
+_FIGURES = (
+    _Figure(
+        "Latency",
+        lambda r: r.latency.ms if r.latency else None,
+        lambda r, _: latency(r),
+        leaves_out_the_cpu,
+    ),
+    _Figure("Operators on the CPU", lambda r: r.delegation.cpu_operators if r.delegation else None),
+    _Figure("Delegate calls", lambda r: r.delegation.delegates if r.delegation else None),
+    _Figure("Largest error", _error, lambda _, error: f"{error:.3g}"),
+    _Figure(
+        "SRAM in all",
+        lambda r: r.memory.sram_bytes if r.memory and r.memory.mode else None,
+        lambda _, count: binary_size(int(count)),
+    ),
+    _Figure("Planned memory", lambda r: r.cost.planned_bytes, _size),
+    _Figure("Written by MIL", lambda r: r.cost.mil_bytes_written, _size),
+    _Figure("Size of the .pte", lambda r: r.cost.pte_bytes, _size),
+)
+
+
+def rows(cell: Cell) -> Iterator[tuple[str, list[Bar]]]:
+    """Each figure that the cell has, with a bar for each variant that has it."""
+    for figure in _FIGURES:
+        known = [(r, value) for r in cell.shown if (value := figure.read(r)) is not None]
+        longest = max((value for _, value in known), default=0)
+        bars = [
+            Bar(r.variant, figure.spell(r, value), value / (longest or 1), figure.is_partial(r))
+            for r, value in known
+        ]
+        if bars:
+            yield figure.name, bars
