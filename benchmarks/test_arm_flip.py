@@ -109,7 +109,7 @@ def seconds_in_the_package(monkeypatch):
         (partitioners, "rewrite"),
         (partitioners.TOSAPartitioner, "_create_operator_support"),
         (partitioners.TOSAPartitioner, "_place"),
-        (passes.ChooseFlipLayoutPass, "call"),
+        (passes.ChooseFormsPass, "call"),
         (passes.HandFlipsToVisitorPass, "call"),
     ]:
         monkeypatch.setattr(owner, name, timed(getattr(owner, name)))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import pytest
 import torch
@@ -29,7 +30,6 @@ from executorch.backends.arm.ethosu import EthosUCompileSpec
 from executorch.exir import to_edge_transform_and_lower
 
 from arm_flip import EthosUPartitioner
-from arm_flip.lowering import passes
 
 
 @functools.cache
@@ -73,10 +73,17 @@ NEIGHBOURS = {
 }
 
 
-def stock_and_fixed(model, x, target):
+def with_any_sram(program, partitioner):
+    partitioner[0].max_sram_growth = math.inf
+    return to_edge_transform_and_lower(program, partitioner=partitioner)
+
+
+def stock_and_fixed(model, x, target, **options):
     """Both lowerings of one quantized model, which must agree bit for bit."""
     quantized = quantize(model, (x,), make_quantizer(target, stock=True))
-    stock, fixed = (lower(quantized, (x,), target, stock=s, quantizer=None) for s in (True, False))
+    stock, fixed = (
+        lower(quantized, (x,), target, stock=s, quantizer=None, **options) for s in (True, False)
+    )
     torch.testing.assert_close(fixed(x), stock(x), atol=0, rtol=0)
     return stock, fixed
 
@@ -96,7 +103,9 @@ def test_nhwc_is_not_chosen_where_it_loses(neighbours):
 
 @pytest.mark.parametrize("neighbours", ["residual", "concat", "transposed"])
 def test_the_operators_around_a_flip_change_layout_with_it(neighbours):
-    stock, fixed = stock_and_fixed(*among(neighbours, (1, 16, 12, 10), [2]), U55)
+    stock, fixed = stock_and_fixed(
+        *among(neighbours, (1, 16, 12, 10), [2]), U55, using=with_any_sram
+    )
     assert fixed.tosa_operators["TRANSPOSE"] <= stock.tosa_operators["TRANSPOSE"] - 1
     assert fixed.cycles < stock.cycles
 
@@ -137,17 +146,10 @@ def sweep_cases():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("target", "shape", "neighbours", "dims"), list(sweep_cases()), ids=str)
-def test_the_cost_model_agrees_with_vela(target, shape, neighbours, dims, monkeypatch, capfd):
+def test_the_cost_model_agrees_with_vela(target, shape, neighbours, dims, capfd):
     """The saving that the sketches promise is the saving in the whole delegate."""
-    promised, cheapest_form = [], passes.cheapest_form
-
-    def recording(region, target):
-        form = cheapest_form(region, target)
-        promised.append(passes.price(region, None, target) - passes.price(region, form, target))
-        return form
-
-    monkeypatch.setattr(passes, "cheapest_form", recording)
     stock, fixed = stock_and_fixed(*among(neighbours, shape, dims), target)
+    promised = [finding.cycles for finding in fixed.findings if finding.cycles]
     saved = stock.cycles - fixed.cycles
     with capfd.disabled():
         print(
@@ -158,6 +160,7 @@ def test_the_cost_model_agrees_with_vela(target, shape, neighbours, dims, monkey
     assert stock.is_whole
     assert fixed.is_whole
     assert fixed.cycles <= 1.02 * stock.cycles
+    assert fixed.sram_kib <= 1.1 * stock.sram_kib
     assert abs(saved - sum(promised)) <= 0.03 * stock.cycles
 
 

@@ -2,14 +2,34 @@
 
 from typing import Any
 
+import tosa_serializer as ts
 from executorch.backends.arm import _passes as arm_passes
+from executorch.backends.arm import process_node
 from executorch.backends.arm._passes import arm_pass_manager
+from executorch.backends.arm._passes.quant_args import QuantArgs
+from executorch.backends.arm.tosa import backend
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 from executorch.exir.dialects._ops import ops as exir_ops
+from torch import Tensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 from core_dimorder import require_hooks
 
-__all__ = ["SupportHook", "arm_pass_manager", "arm_passes", "exir_ops", "passes_before"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "QuantArgs",
+    "SupportHook",
+    "TosaSerializer",
+    "add_tosa_constant",
+    "arm_pass_manager",
+    "arm_passes",
+    "exir_ops",
+    "inserted_passes",
+]
+
+# From ExecuTorch 1.6.0, Arm's visitors need its own subclass.
+TosaSerializer: Any = getattr(backend, "TosaSerializerWithConstantPool", ts.TosaSerializer)
 
 
 class SupportHook(TOSAPartitioner):  # type: ignore[misc]
@@ -26,7 +46,12 @@ class SupportHook(TOSAPartitioner):  # type: ignore[misc]
         return self.operator_support(containing_program, reporter)
 
 
-def passes_before(pass_type: type) -> list[object]:
-    """The passes that are registered to run before `pass_type` in every Arm lowering."""
+def inserted_passes(pass_type: type) -> list[object]:
+    """The passes that are registered to run next to `pass_type` in every Arm lowering."""
     insertions = arm_pass_manager._registered_pass_insertions.get(pass_type)
-    return list(insertions.before_passes) if insertions else []
+    return [*insertions.before_passes, *insertions.after_passes] if insertions else []
+
+
+def add_tosa_constant(tosa: Any, data: Tensor, argument: Any) -> None:
+    """Serialize a constant as Arm's backend does, without the program that would hold it."""
+    process_node._add_const(tosa, process_node._tensor_to_numpy(data), argument, argument.name)

@@ -8,7 +8,7 @@ from executorch.exir.backend.partitioner import PartitionResult
 from executorch.exir.pass_base import ExportPass, PassResult
 from torch.fx import GraphModule
 
-from arm_flip._upstream import arm_pass_manager, arm_passes, exir_ops, passes_before
+from arm_flip._upstream import arm_pass_manager, arm_passes, exir_ops, inserted_passes
 from arm_flip.rules.activations import KEEP_ACTIVATION, KEPT, needed_qparams
 from core_dimorder import Finding
 from core_dimorder.graph import all_nodes, operand
@@ -26,7 +26,7 @@ def mark_activations(result: PartitionResult) -> list[Finding]:
             rule = KEEP_ACTIVATION.name
             findings.append(Finding.at(node, rule=rule, kind="rewritten", reason=KEPT))
     successor = arm_passes.FuseQuantizedActivationPass
-    if findings and not any(isinstance(p, KeepActivationsPass) for p in passes_before(successor)):
+    if findings and not any(isinstance(p, KeepActivationsPass) for p in inserted_passes(successor)):
         arm_pass_manager.register_pass_insertions_before(successor, [KeepActivationsPass()])
     return findings
 

@@ -1,11 +1,15 @@
-"""Stock's partitioners, with flips rewritten, delegated on every target, and reported."""
+"""Stock's partitioners, with the movement of data rewritten, delegated and reported."""
 
 import copy
+import math
+import numbers
+from collections.abc import Iterable
 from typing import Any
 
 from executorch.backends.arm import ethosu, vgf
 from executorch.backends.arm.operators.node_visitor import NodeVisitor
 from executorch.backends.arm.tosa import TosaSpecification
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import PartitionResult
 from executorch.exir.backend.utils import WhyNoPartitionReporter
 from torch.export import ExportedProgram
@@ -14,51 +18,106 @@ from torch.fx.passes.operator_support import OperatorSupportBase
 
 from arm_flip._upstream import SupportHook, arm_pass_manager, arm_passes
 from arm_flip.edge_activations import mark_activations
-from arm_flip.lowering.passes import SUCCESSORS, install
-from arm_flip.lowering.target import META_KEY, Target
+from arm_flip.lowering.marks import Mark
+from arm_flip.lowering.passes import PLACES, install
+from arm_flip.lowering.target import MAX_SRAM_GROWTH, Target
 from arm_flip.rules import RULES
 from arm_flip.support import FlipSupport, Rejections, why_on_cpu
-from core_dimorder import Finding, RulePartitioner, apply_rules, require_hooks
-from core_dimorder.graph import all_nodes
+from arm_flip.volume_support import VolumeSupport, is_volume_convolution
+from core_dimorder import Context, Finding, Rule, RulePartitioner, apply_rules, require_hooks
+from core_dimorder.graph import all_nodes, operator_of
 from core_dimorder.movement.flips import is_flip
+
+# On a program's output node, where it survives `to_edge`: delegate no more than stock would.
+_TAKES_NO_MORE = "arm_flip.takes_no_more"
 
 
 class TOSAPartitioner(RulePartitioner, SupportHook):
-    """Takes the arguments of ExecuTorch's `TOSAPartitioner` and `rules=`, and stands in for it."""
+    """Takes the arguments of ExecuTorch's `TOSAPartitioner` and `rules=`, and stands in for it.
+
+    On an Ethos-U, a faster form may raise a delegate's SRAM by the share `max_sram_growth`.
+    """
 
     RULES = RULES
 
-    def __init__(self, compile_spec: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, compile_spec: Any, *args: Any, max_sram_growth: float = MAX_SRAM_GROWTH, **kwargs: Any
+    ) -> None:
+        if not isinstance(max_sram_growth, numbers.Real) or not max_sram_growth >= 0:
+            raise ValueError(
+                "max_sram_growth is a share of at least 0, such as 0.5 for half as much again, "
+                f"or math.inf for no limit. Got {max_sram_growth!r}."
+            )
         require_hooks(NodeVisitor, "define_node", "serialize")
-        require_hooks(arm_pass_manager, "register_pass_insertions_before")
-        require_hooks(arm_passes, *SUCCESSORS.values())
+        require_hooks(arm_pass_manager, *(f"register_pass_insertions_{p[1]}" for p in PLACES))
+        require_hooks(arm_passes, *(name for _, _, name in PLACES))
         super().__init__(compile_spec, *args, **kwargs)
+        self.max_sram_growth = max_sram_growth
         self._reasons: dict[Node, str] = {}
 
     def rewrite(self, program: ExportedProgram) -> tuple[ExportedProgram, list[Finding]]:
-        return apply_rules(program, self.rules, target=self.tosa_spec, keep_output_strides=False)
+        rewritten, findings = self._apply(self.rules, program)
+        if not self._may_break_the_scratch_limit(rewritten, findings) or self._lowers(rewritten):
+            return rewritten, findings
+        users_own = self.rules[: len(self.rules) - len(self.RULES)]
+        rewritten, findings = self._apply(users_own, program)
+        output = rewritten.graph.output_node()
+        output.meta["custom"] = {**output.meta.get("custom", {}), _TAKES_NO_MORE: True}
+        reason = "delegated as on stock: with arm-flip's rules it does not fit max_scratch_size"
+        refusal = Finding.at(output, rule="memory-limit", kind="refused", reason=reason)
+        return rewritten, [*findings, refusal]
+
+    def _apply(
+        self, rules: Iterable[Rule], program: ExportedProgram
+    ) -> tuple[ExportedProgram, list[Finding]]:
+        target = Target.of(self.compile_spec, self.max_sram_growth)
+        return apply_rules(program, rules, target=target, keep_output_strides=False)
+
+    def _may_break_the_scratch_limit(
+        self, program: ExportedProgram, findings: list[Finding]
+    ) -> bool:
+        """Work that leaves the CPU needs scratch, and no pass can give it back afterwards."""
+        if math.isinf(Target.of(self.compile_spec).max_scratch):
+            return False
+        nodes = all_nodes(program.graph_module) if self.tosa_spec.is_U55_subset else ()
+        takes_more = any(is_flip(node) or is_volume_convolution(node) for node in nodes)
+        return takes_more or any(finding.kind == "rewritten" for finding in findings)
+
+    def _lowers(self, program: ExportedProgram) -> bool:
+        trial = _Trial(
+            self.compile_spec, self.additional_checks, max_sram_growth=self.max_sram_growth
+        )
+        try:
+            config = EdgeCompileConfig(_check_ir_validity=False)
+            to_edge_transform_and_lower(program, partitioner=[trial], compile_config=config)
+        except RuntimeError:
+            return False
+        return True
 
     def place(self, program: ExportedProgram) -> PartitionResult:
         result = super().place(program)
-        flips = filter(is_flip, all_nodes(result.tagged_exported_program.graph_module))
-        self.report([self._place(flip, result) for flip in flips])
+        target = Target.of(self.compile_spec, self.max_sram_growth)
+        for node in all_nodes(result.tagged_exported_program.graph_module):
+            is_delegated = node.meta.get("delegation_tag") in result.partition_tags
+            if is_flip(node):
+                self.report([self._placement(node, is_delegated=is_delegated)])
+            elif is_delegated and is_volume_convolution(node) and self.tosa_spec.is_U55_subset:
+                reason = "delegated as 2-D convolutions"
+                self.report([Finding.at(node, rule="conv3d", kind="rewritten", reason=reason)])
+            if is_delegated and operator_of(node):
+                Mark.leave(node, target, self.findings)
         self.report(mark_activations(result))
+        if result.partition_tags:
+            install()
         self._reasons.clear()
         return result
 
-    def _place(self, flip: Node, result: PartitionResult) -> Finding:
-        """Mark `flip` for our passes if it is delegated, and say where it runs."""
-        if flip.meta.get("delegation_tag") not in result.partition_tags:
+    def _placement(self, flip: Node, *, is_delegated: bool) -> Finding:
+        if not is_delegated:
             reason = why_on_cpu(flip, self.tosa_spec, self._reasons.get(flip))
             return Finding.at(flip, rule="delegate-flip", kind="refused", reason=reason)
-        install()
-        flip.meta[META_KEY] = Target(self.tosa_spec.is_U55_subset, self._vela_flags())
-        reason = "delegated as TOSA REVERSE, in the layout that costs least"
+        reason = "delegated as TOSA REVERSE"
         return Finding.at(flip, rule="delegate-flip", kind="rewritten", reason=reason)
-
-    def _vela_flags(self) -> tuple[str, ...]:
-        is_ethos_u = isinstance(self.compile_spec, ethosu.EthosUCompileSpec)
-        return tuple(self.compile_spec.compiler_flags) if is_ethos_u else ()
 
     def operator_support(
         self, program: ExportedProgram, reporter: WhyNoPartitionReporter
@@ -70,6 +129,10 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
         stock, any_axes = (
             SupportHook.operator_support(each, program, rejections) for each in (self, unrestricted)
         )
+        if _TAKES_NO_MORE in program.graph.output_node().meta.get("custom", {}):
+            any_axes = stock
+        elif self.tosa_spec.is_U55_subset:
+            stock = VolumeSupport(stock, any_axes, Context.of(program))
         return FlipSupport(self.tosa_spec, stock, any_axes, rejections)
 
 
@@ -79,3 +142,10 @@ class EthosUPartitioner(TOSAPartitioner, ethosu.EthosUPartitioner):  # type: ign
 
 class VgfPartitioner(TOSAPartitioner, vgf.VgfPartitioner):  # type: ignore[misc]
     """Takes the arguments of ExecuTorch's `VgfPartitioner`, and stands wherever it does."""
+
+
+class _Trial(EthosUPartitioner):
+    """Lowers a copy of a program whose rules have been applied, to see whether it fits."""
+
+    def rewrite(self, program: ExportedProgram) -> tuple[ExportedProgram, list[Finding]]:
+        return self._apply((), program)

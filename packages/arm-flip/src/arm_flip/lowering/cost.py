@@ -1,95 +1,84 @@
-"""The cost model: what a sketch costs on a target.
+"""What values cost on a target: Vela's estimate on an Ethos-U, and elsewhere the elements moved."""
 
-On an Ethos-U it is Vela's own estimate, which takes a millisecond or two. No formula would do:
-the same transpose costs from 0.4 to 800 cycles an element, by shape and by accelerator.
-"""
+from collections.abc import Hashable, Sequence
+from typing import Self
 
-import argparse
-import functools
-import math
-from dataclasses import dataclass
-from pathlib import Path
+import torch
+from torch.fx.node import map_aggregate
 
-from ethosu import regor
-from ethosu.vela import architecture_features
-from torch.fx import Graph
-
-from arm_flip.lowering.regions import FLIP, PERMUTE
-from arm_flip.lowering.sketches import to_tosa
+from arm_flip.lowering.flips import spell_out_flip
+from arm_flip.lowering.graphs import Serializer
+from arm_flip.lowering.plans import Plan, Planner, is_worth_planning, spell_out
 from arm_flip.lowering.target import Target
-from core_dimorder.graph import shape
-from core_dimorder.movement.flips import flipped_axes
+from arm_flip.lowering.transpositions import Transposition
+from arm_flip.lowering.values import CONSTANT, INPUT, Value, in_order
+from arm_flip.lowering.vela import Cost, Vela
+
+_MOVES = {"TRANSPOSE", "SLICE", "CONCAT", "REVERSE", "PAD", "TILE", "IDENTITY"}
 
 
-def cost(sketch: Graph, target: Target) -> float:
-    """Cycles on an Ethos-U, or infinity if Vela rejects the sketch. Elsewhere, elements moved."""
-    if target.vela_flags:
-        return _cycles(to_tosa(sketch), target.vela_flags)
-    return sum(
-        math.prod(shape(node)) * (len(flipped_axes(node)) if node.target == FLIP else 1)
-        for node in sketch.nodes
-        if node.target in (FLIP, PERMUTE)
-    )
+def in_tosa(results: Sequence[Value], target: Target) -> list[Value]:
+    """`results` with only operators that TOSA has, and each with an operator of its own."""
+    spelled: dict[Value, Value] = {}
+    for value in in_order(results):
+        new = value.reading(spelled.__getitem__)
+        if new.op == "REARRANGE":
+            new = spell_out(new)
+        elif new.op == "FLIP":
+            new = spell_out_flip(new, target)
+        elif new.op == "RESHAPE" and new is not value and new.is_fixed and len(new.operands) == 1:
+            new = new.operands[0].reshape(new.shape)
+        spelled[value] = new
+    distinct: list[Value] = []
+    for result in map(spelled.__getitem__, results):
+        is_taken = result.op in (INPUT, CONSTANT) or result in distinct
+        distinct.append(result.then("IDENTITY", result.shape) if is_taken else result)
+    return distinct
 
 
-@dataclass(frozen=True)
-class _Vela:
-    accelerator: str
-    system: str
-    options: str
+class Judge:
+    """Prices the values of one delegate. Use it in a `with` block, which ends Vela's process."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._vela = Vela(target.vela_flags) if target.vela_flags else None
+        self._serialize = Serializer(target.spec)
+        self._prices: dict[Hashable, Cost] = {}
+        self._planner = Planner(
+            lambda value: self.measure([value]).cycles, target.spec.is_U55_subset
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._vela:
+            self._vela.close()
+
+    def measure(self, results: Sequence[Value]) -> Cost:
+        results = in_tosa(results, self.target)
+        if self._vela:
+            return self._vela.estimate(self._serialize(results))
+        return Cost(sum(value.size for value in in_order(results) if value.op in _MOVES))
+
+    def price(self, sketch: Sequence[Value]) -> Cost:
+        """Like `measure`, but sketches that differ only in their weights share one estimate."""
+        key = _structure(sketch)
+        if key not in self._prices:
+            self._prices[key] = self.measure(sketch)
+        return self._prices[key]
+
+    def plan(self, goal: Transposition, dtype: torch.dtype) -> Plan:
+        return self._planner(goal, dtype) if self._vela and is_worth_planning(goal) else ()
 
 
-@functools.lru_cache(maxsize=256)
-def _cycles(tosa: bytes, flags: tuple[str, ...]) -> float:
-    vela = _configure(flags)
-    try:
-        model = regor.compile(vela.accelerator, tosa, "TOSA", vela.system, options=vela.options)
-    except RuntimeError:
-        return math.inf
-    return float(model.perf_report.totalCycles)
-
-
-@functools.lru_cache(maxsize=8)
-def _configure(flags: tuple[str, ...]) -> _Vela:
-    """Settings for Vela's core. Its command line would print a report and write files."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config", action="append", type=_find_config)
-    parser.add_argument("--accelerator-config", type=str.lower)
-    parser.add_argument("--system-config")
-    parser.add_argument("--memory-mode")
-    parser.add_argument("--arena-cache-size", type=int)
-    parser.add_argument("--optimise", default="Performance")
-    given, _ = parser.parse_known_args(" ".join(flags).split())
-    architecture = architecture_features.ArchitectureFeatures(
-        vela_config_files=list(map(str, given.config)),
-        accelerator_config=given.accelerator_config,
-        system_config=given.system_config,
-        memory_mode=given.memory_mode,
-        max_blockdep=architecture_features.ArchitectureFeatures.MAX_BLOCKDEP,
-        verbose_config=False,
-        arena_cache_size=given.arena_cache_size,
-    )
-    system = [
-        "[architecture]",
-        f"macs={architecture.num_macs_per_cycle}",
-        f"cores={architecture.ncores}",
-        "[vela]",
-        f"system_config_name={architecture.system_config}",
-        f"memory_mode_name={architecture.memory_mode}",
-        *(path.read_text(encoding="utf-8") for path in given.config),
-    ]
-    options = [
-        "[compiler]",
-        "output_format=Raw",
-        "[scheduler]",
-        f"optimize={given.optimise}",
-        f"arena_size_limit={architecture.arena_cache_size}",
-    ]
-    family = given.accelerator_config.split("-")[1]
-    return _Vela(f"Ethos{family.upper()}", "\n".join(system), "\n".join(options) + "\n")
-
-
-def _find_config(name: str) -> Path:
-    """`Arm/vela.ini` names a file that ships with Vela. Anything else is a path."""
-    shipped = Path(architecture_features.CONFIG_FILES_PATH, name)
-    return shipped if shipped.is_file() else Path(name)
+def _structure(results: Sequence[Value]) -> Hashable:
+    index: dict[Value, int] = {}
+    rows = []
+    for value in in_order(results):
+        index[value] = len(index)
+        settings = (value.args, tuple(value.kwargs.items()))
+        given = value.operands if value.op in ("RESCALE", "CLAMP") else settings
+        arguments = map_aggregate(given, lambda a: index[a] if isinstance(a, Value) else a)
+        rows.append((value.op, value.shape, value.dtype, arguments))
+    return tuple(rows), tuple(map(index.__getitem__, results))

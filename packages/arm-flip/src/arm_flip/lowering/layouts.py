@@ -1,173 +1,132 @@
-"""The forms that a region can take, and the graph edit that gives it one.
+"""Run a region in another layout, so that the transposes at its edges cancel.
 
-A form is a layout, and a choice of whether to merge axes:
-
-    permute -> flip(H) -> permute   becomes   flip(axis 1), on the NHWC tensor itself
-    flip(H, W) of (N, H, W, C)      becomes   flip(axis 2) of a view (1, N, H * W, C)
+permute -> flip(H) -> permute            becomes   flip(axis 1), on the NHWC tensor itself
+permute -> slices -> concat -> permute   becomes   slices and a concat of the NHWC tensor
+permute -> slices q, k and v             becomes   three slices, each with a smaller permute
 """
 
+import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
-from torch.fx import Node
+from arm_flip.lowering.cost import Judge
+from arm_flip.lowering.plans import rearrange, trace_back
+from arm_flip.lowering.regions import ON_AN_AXIS, Layout, Region, data_operands, regions
+from arm_flip.lowering.sites import Form, Site
+from arm_flip.lowering.transpositions import Transposition
+from arm_flip.lowering.values import CONSTANT, Network, Sizes, Value, cat, resized
 
-from arm_flip.lowering.regions import (
-    CAT,
-    FLIP,
-    PERMUTE,
-    SLICE,
-    VIEW,
-    Layout,
-    Region,
-    continues,
-    data_operands,
-)
-from arm_flip.lowering.target import META_KEY, Target, is_marked
-from core_dimorder.graph import arguments, operand, provenance, rank, shape
-from core_dimorder.movement.flips import flipped_axes
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Form:
-    """Run in `layout`. If `merged`, flip each run of adjacent axes as one axis of a view."""
-
-    layout: Layout
-    merged: bool
-
-
-def forms(region: Region, target: Target) -> list[Form]:
-    """The forms worth pricing. The first keeps the region's layout."""
-    own = tuple(range(rank(region.members[0])))
-    needed = {axis for node in region.members for axis in _axes_in_use(node)}
-    layouts: list[Layout] = [own, *(port.layout for port in (*region.sources, *region.sinks))]
-    if target.vela_flags:
-        # An Ethos-U works along the last axis, so a flip with little behind it wastes the NPU.
-        # Try the last two axes swapped, and the flipped axes in front.
-        *front, before_last, last = [None] * (4 - len(needed)) + sorted(needed)
-        layouts.append((*front, last, before_last))
-        flips = filter(is_marked, region.members)
-        flipped = {axis for flip in flips for axis in flipped_axes(flip)}
-        layouts.append(tuple(sorted(own, key=lambda a: (a in needed, a not in flipped))))
-    usable = [each for each in dict.fromkeys(layouts) if each and needed <= set(each)] or [own]
-    merges = (False, True) if target.vela_flags else (False,)
-    return [Form(layout, merged) for layout in usable for merged in merges]
+def layout_sites(network: Network, judge: Judge, operators: set[str]) -> Iterator[Site]:
+    for region in regions(network, operators, judge.target):
+        # A finding names what stood in the way of Arm's own cancelling.
+        obstacles = (m for op in ("FLIP", "PAD", "CONCAT") for m in region.members if m.op == op)
+        yield Site(
+            "layout",
+            next(obstacles, region.members[0]),
+            frozenset((*region.members, *region.inbound, *region.outbound)),
+            functools.partial(_forms, region, network, judge),
+        )
 
 
-def apply_form(region: Region, form: Form, target: Target) -> None:
-    """Rebuild `region` in `form`, in the graph that it belongs to."""
-    graph = region.members[0].graph
-    builder = _Builder(region, form, target)
-    for member in region.members:
-        with graph.inserting_before(member):
-            builder.rebuild(member)
-    successors = {}
-    for sink in region.sinks:
-        with graph.inserting_before(sink.node):
-            rebuilt = builder.rebuilt[sink.value]
-            arranged = builder.arrange(rebuilt, form.layout, sink.layout, shape(sink.value))
-            successors[sink.node] = _view(arranged, shape(sink.node))
-    for node, successor in successors.items():
-        node.replace_all_uses_with(successor)
-    for node in reversed(region.nodes):
-        if not node.users:
-            graph.erase_node(node)
-
-
-def _axes_in_use(node: Node) -> Iterator[int]:
-    yield from (axis for axis, size in enumerate(shape(node)) if size > 1)
-    if node.target in (CAT, SLICE):
-        yield arguments(node)["dim"] % rank(node)
-
-
-def _shape_in(layout: Layout, sizes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(1 if axis is None else sizes[axis] for axis in layout)
-
-
-def _without_units(layout: Layout, sizes: Sequence[int]) -> Layout:
-    return tuple(None if axis is None or sizes[axis] == 1 else axis for axis in layout)
+def _forms(region: Region, network: Network, judge: Judge) -> Iterator[Form]:
+    on_ethos_u = bool(judge.target.vela_flags)
+    layouts = region.layouts(judge.target)
+    if len(layouts) == 1 and not region.flipped_axes:
+        return
+    # An Ethos-U85 can fuse a flip and a plain transpose with the layer before them.
+    varies = on_ethos_u and region.flipped_axes
+    merges, plans = ((False, True), (False, True)) if varies else ((False,), (True,))
+    for layout, merged, planned in itertools.product(layouts, merges, plans):
+        builder = _Builder(layout, network, judge if planned else None, merged=merged)
+        order = [axis for axis in layout if axis is not None]
+        reason = f"runs with its axes in the order {tuple(order)}"
+        if order == sorted(order):
+            reason = "keeps its layout, with cheaper operators to move the data"
+        yield Form(reason, builder.rebuild(region))
 
 
 class _Builder:
-    def __init__(self, region: Region, form: Form, target: Target) -> None:
-        self.rebuilt: dict[Node, Node] = {}
-        self._sources = {port.value: port for port in region.sources}
-        self._members = set(region.members)
-        self._layout = form.layout
-        self._merged = form.merged
-        self._target = target
+    def __init__(self, layout: Layout, network: Network, judge: Judge | None, *, merged: bool):
+        self._layout = layout
+        self._axes = [axis for axis in layout if axis is not None]
+        self._network = network
+        self._judge = judge
+        self._merged = merged
+        self._rebuilt: dict[Value, Value] = {}
+        self._arranged: dict[tuple[Value, Transposition], Value] = {}
 
-    def rebuild(self, member: Node) -> None:
-        if is_marked(member):
-            if not any(self._joins(member, user) for user in member.users):
-                self.rebuilt[member] = self._rebuild_flips(member)
-            return
-        operands = {value: self._read(value) for value in data_operands(member)}
-        node = member.graph.node_copy(member, lambda value: operands.get(value, value))
-        node.meta["val"] = member.meta["val"].new_empty(_shape_in(self._layout, shape(member)))
-        if node.target in (CAT, SLICE):
-            position = self._layout.index(arguments(member)["dim"] % rank(member))
-            node.args, node.kwargs = tuple({**arguments(node), "dim": position}.values()), {}
-        self.rebuilt[member] = node
+    def rebuild(self, region: Region) -> dict[Value, Value]:
+        for member in region.members:
+            self._rebuilt[member] = self._member(member)
+        identity = Transposition.identity
+        replaced = (*region.members, *region.sinks)
+        return {old: self._arrange(old, identity(old.size), old.shape, old) for old in replaced}
 
-    def arrange(self, node: Node, old: Layout, new: Layout, sizes: Sequence[int]) -> Node:
-        """Bring `node` from one layout to another, with a permute only if elements must move."""
-        old, new = _without_units(old, sizes), _without_units(new, sizes)
-        if [a for a in old if a is not None] != [a for a in new if a is not None]:
-            length = max(len(old), len(new))
-            before, after = ((None,) * (length - len(each)) + each for each in (old, new))
-            units = (position for position, axis in enumerate(before) if axis is None)
-            dims = [next(units) if axis is None else before.index(axis) for axis in after]
-            node = _view(node, _shape_in(before, sizes))
-            node = _add(PERMUTE, node, dims, _shape_in(after, sizes))
-        return _view(node, _shape_in(new, sizes))
+    def _member(self, old: Value) -> Value:
+        if old.op == "CONCAT" and old.shape[old.axis] > 1:
+            parts = [self._read(part) for part in old.args[0]]
+            return self._concat(parts, self._layout.index(old.axis)).but(origin=old.origin)
+        operands = {operand: self._read(operand) for operand in data_operands(old)}
+        x = operands[old.operands[0]]
+        shape = self._in_layout(old.shape, 1)
+        if old.op == "SLICE":
+            return x.window(self._in_layout(old.starts, 0), shape)
+        if old.op == "FLIP":
+            axes = {
+                i for i, axis in enumerate(self._layout) if axis in old.args[1] and shape[i] > 1
+            }
+            if x.op == "FLIP" and self._network.only_user(old.operands[0]) is old:
+                x, axes = x.args[0], axes ^ set(x.args[1])
+            return x.flip(axes, merged=self._merged).but(origin=old.origin)
+        new = old.reading(lambda operand: operands.get(operand, operand)).but(shape=shape)
+        if old.op == "PAD":
+            amounts = old.args[1].sizes
+            pairs = self._in_layout(list(zip(amounts[::2], amounts[1::2], strict=True)), (0, 0))
+            return new.but(args=(x, Sizes(tuple(itertools.chain(*pairs)))))
+        if old.op in ON_AN_AXIS:
+            return new.but(kwargs={**old.kwargs, "axis": self._layout.index(old.axis)})
+        return new
 
-    def _read(self, value: Node) -> Node:
-        if value not in self.rebuilt:
-            port = self._sources[value]
-            self.rebuilt[value] = self.arrange(port.node, port.layout, self._layout, shape(value))
-        return self.rebuilt[value]
+    def _concat(self, parts: list[Value], axis: int) -> Value:
+        """Arm pads one row at a time. Rows that follow each other are one slice."""
+        joined = parts[:1]
+        for part in parts[1:]:
+            last = joined[-1]
+            if part.op == last.op == "SLICE" and part.operands == last.operands:
+                end = resized(last.starts, axis, last.starts[axis] + last.shape[axis])
+                if part.starts == end:
+                    length = last.shape[axis] + part.shape[axis]
+                    joined[-1] = last.operands[0].window(
+                        last.starts, resized(last.shape, axis, length)
+                    )
+                    continue
+            joined.append(part)
+        return cat(joined, axis)
 
-    def _joins(self, first: Node, second: Node) -> bool:
-        return {first, second} <= self._members and continues(first, second)
+    def _in_layout(self, by_axis: Sequence[T], unit: T) -> tuple[T, ...]:
+        return tuple(unit if axis is None else by_axis[axis] for axis in self._layout)
 
-    def _rebuild_flips(self, last: Node) -> Node:
-        first, axes = last, set(flipped_axes(last))
-        while self._joins(operand(first), first):
-            first = operand(first)
-            axes ^= set(flipped_axes(first))
-        node = self._read(operand(first))
-        sizes = shape(node)
-        positions = [i for i, axis in enumerate(self._layout) if axis in axes and sizes[i] > 1]
-        if positions and not self._merged and self._target.accepts(len(sizes), positions):
-            return self._flip(node, positions, last)
-        # Even a flip that moves nothing stays an operator: Arm's backend fails on an empty graph.
-        for start, stop in _runs(positions, sizes) or [(0, 0)]:
-            parts = (sizes[:start], sizes[start:stop], sizes[stop:])
-            node = self._flip(_view(node, (1, *map(math.prod, parts))), [2], last)
-        return _view(node, sizes)
+    def _read(self, old: Value) -> Value:
+        if old in self._rebuilt:
+            return self._rebuilt[old]
+        goal = Transposition.of(old.shape, self._axes)
+        return self._arrange(old, goal, self._in_layout(old.shape, 1), old)
 
-    def _flip(self, source: Node, axes: list[int], original: Node) -> Node:
-        node = _add(FLIP, source, axes, shape(source))
-        node.meta = {**original.meta, META_KEY: self._target, "val": node.meta["val"]}
-        return node
-
-
-def _runs(positions: list[int], sizes: Sequence[int]) -> list[tuple[int, int]]:
-    """The spans of `positions` that only axes of size 1 interrupt: [1, 2, 4] -> (1, 3), (4, 5)."""
-    real = [position for position, size in enumerate(sizes) if size > 1]
-    runs = [list(run) for flips, run in itertools.groupby(real, positions.__contains__) if flips]
-    return [(run[0], run[-1] + 1) for run in runs]
-
-
-def _view(node: Node, sizes: Sequence[int]) -> Node:
-    return node if shape(node) == tuple(sizes) else _add(VIEW, node, list(sizes), sizes)
-
-
-def _add(operator: Any, source: Node, argument: list[int], sizes: Sequence[int]) -> Node:
-    node = source.graph.call_function(operator, (source, argument))
-    node.meta = provenance(source)
-    node.meta["val"] = source.meta["val"].new_empty(sizes)
-    return node
+    def _arrange(
+        self, old: Value, goal: Transposition, shape: tuple[int, ...], blamed: Value
+    ) -> Value:
+        """`goal` on the elements of `old`, with one transposition at most, if one will do."""
+        source, goal, _ = trace_back(old, goal)
+        if source in self._rebuilt:
+            back = Transposition.of(source.shape, self._axes).inverse
+            source, goal, _ = trace_back(rearrange(self._rebuilt[source], back, source.shape), goal)
+        if (source, goal) not in self._arranged:
+            is_planned = self._judge and source.op != CONSTANT
+            plan = self._judge.plan(goal, source.dtype) if self._judge and is_planned else ()
+            new = rearrange(source, goal, shape, plan)
+            self._arranged[source, goal] = new.but(origin=blamed.origin) if goal.moves else new
+        return self._arranged[source, goal].reshape(shape)

@@ -1,74 +1,35 @@
 """The two passes that we add to Arm's backend, which it runs on each delegate.
 
-There a flip is certain to be delegated, its quantization is folded away, and the permutes of its
-neighbours are in plain sight. The backend keeps one list of added passes for the whole process,
-so both passes touch only the flips that our partitioners have marked.
+The last one sees exactly the TOSA that stock would hand to Vela, so it can tell what a change
+saves. The backend keeps one list of added passes for the whole process, so both passes touch only
+the delegates that our partitioners have marked.
 """
 
-import math
+import itertools
+from collections.abc import Sequence
 
+from executorch.backends.transforms.utils import create_constant_placeholder
 from executorch.exir.pass_base import ExportPass, PassResult
-from torch.fx import GraphModule, Node
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph, GraphModule, Node
 
-from arm_flip._upstream import arm_pass_manager, arm_passes, passes_before
-from arm_flip.lowering.cost import cost
+from arm_flip._upstream import arm_pass_manager, arm_passes, inserted_passes
+from arm_flip.lowering.choice import choose
+from arm_flip.lowering.cost import Judge, in_tosa
 from arm_flip.lowering.decompose import DecomposeFlipPass
-from arm_flip.lowering.layouts import Form, apply_form, forms
-from arm_flip.lowering.regions import FLIP, Region, flips_with, has_fixed_size, movable_with
-from arm_flip.lowering.sketches import sketch
-from arm_flip.lowering.target import META_KEY, Target, is_marked
+from arm_flip.lowering.graphs import Writer, read, tosa_operator
+from arm_flip.lowering.marks import mark_of
+from arm_flip.lowering.reports import findings_of
+from arm_flip.lowering.values import Value, in_order
 from arm_flip.lowering.visitor import reverse_operator
-from core_dimorder.movement.flips import flipped_axes
-
-# A sketch is not the real delegate, so a form must save this share to replace the present one.
-_MARGIN = 0.02
+from arm_flip.lowering.volumes import without_volumes
+from core_dimorder.movement.flips import flipped_axes, is_flip
 
 
 def _marked_flips(module: GraphModule) -> list[Node]:
-    return list(filter(is_marked, module.graph.find_nodes(op="call_function", target=FLIP)))
-
-
-def price(region: Region, form: Form | None, target: Target) -> float:
-    """What `region` would cost in `form`, or as it stands."""
-    trial = sketch(region)
-    graph = trial.members[0].graph
-    if form is not None:
-        apply_form(trial, form, target)
-    return cost(graph, target)
-
-
-def cheapest_form(region: Region, target: Target) -> Form | None:
-    """The form to give `region`, or None if it is legal and none is cheaper."""
-    prices: dict[Form | None, float] = {}
-    if all(target.accepts_flip(node) for node in region.members if is_marked(node)):
-        prices[None] = price(region, None, target) * (1 - _MARGIN)
-        if math.isinf(prices[None]):  # Vela rejects the sketch, so there is nothing to compare.
-            return None
-    prices |= {form: price(region, form, target) for form in forms(region, target)}
-    return min(prices, key=prices.__getitem__)
-
-
-class ChooseFlipLayoutPass(ExportPass):  # type: ignore[misc]
-    """Give each flip its cheapest legal form: first with its neighbours, and then by itself."""
-
-    def call(self, graph_module: GraphModule) -> PassResult:
-        modified = False
-        for group in (movable_with, flips_with):
-            seen: set[Node] = set()
-            for flip in _marked_flips(graph_module):
-                if flip in seen or not has_fixed_size(flip):
-                    continue
-                members = group(flip)
-                seen |= members
-                if group is movable_with and members == flips_with(flip):
-                    continue
-                region, target = Region.around(members), flip.meta[META_KEY]
-                if form := cheapest_form(region, target):
-                    apply_form(region, form, target)
-                    modified = True
-        if any(len(flipped_axes(flip)) > 1 for flip in _marked_flips(graph_module)):
-            return DecomposeFlipPass()(graph_module)
-        return PassResult(graph_module, modified)
+    return [node for node in module.graph.nodes if mark_of(node) and is_flip(node)]
 
 
 class HandFlipsToVisitorPass(ExportPass):  # type: ignore[misc]
@@ -76,7 +37,9 @@ class HandFlipsToVisitorPass(ExportPass):  # type: ignore[misc]
 
     def call(self, graph_module: GraphModule) -> PassResult:
         flips = _marked_flips(graph_module)
-        for flip in flips:
+        if any(len(flipped_axes(flip)) > 1 for flip in flips):
+            graph_module = DecomposeFlipPass()(graph_module).graph_module
+        for flip in _marked_flips(graph_module):
             (axis,) = flipped_axes(flip)
             with flip.graph.inserting_before(flip):
                 reverse = flip.graph.call_function(reverse_operator(), (flip.args[0], axis))
@@ -85,17 +48,88 @@ class HandFlipsToVisitorPass(ExportPass):  # type: ignore[misc]
         return PassResult(graph_module, bool(flips))
 
 
-# The pass of Arm's that each of ours runs before.
-SUCCESSORS = {
-    ChooseFlipLayoutPass: "RewriteHighRankSingletonPermutePass",
-    HandFlipsToVisitorPass: "ExirToTosaPass",
-}
+class ChooseFormsPass(ExportPass):  # type: ignore[misc]
+    """Give all that moves data its cheapest form, and each flip one that the target accepts."""
+
+    #: Arm's pass manager sets this for a delegate, and not for the body of its control flow.
+    exported_program: ExportedProgram | None = None
+
+    def call(self, graph_module: GraphModule) -> PassResult:
+        graph, program = graph_module.graph, self.exported_program
+        marks = (mark_of(node) for node in graph.nodes if node.op == "call_function")
+        if not (mark := next(filter(None, marks), None)):
+            return PassResult(graph_module, False)
+        values = read(graph, _constants(program, graph) if program else {})
+        outputs = values.pop(graph.output_node()).args[0]
+        # An operator without users, such as an assertion on a shape, stays.
+        idle = [v for n, v in values.items() if n.op == "call_function" and not n.users]
+        results = given = [*outputs, *(value for value in idle if isinstance(value, Value))]
+        if mark.target.spec.is_U55_subset:
+            results = without_volumes(results)
+        # A body is only a part of what Vela compiles, so its peak of memory is unknown.
+        if program or not mark.target.vela_flags:
+            with Judge(mark.target) as judge:
+                outcome = choose(results, judge)
+            mark.findings.extend(findings_of(outcome, mark.target))
+            results = list(outcome.results)
+        if results == given and not any(value.op == "FLIP" for value in in_order(results)):
+            return PassResult(graph_module, False)
+        results = in_tosa(results, mark.target)
+        graph_module.graph = _written(results, len(outputs), graph, program)
+        return PassResult(graph_module, True)
+
+
+def _constants(program: ExportedProgram, graph: Graph) -> dict[Node, Tensor]:
+    signature = program.graph_signature
+    stored = {**program.state_dict, **program.constants}
+    for buffer in signature.buffers_to_mutate.values():
+        stored.pop(buffer, None)
+    targets = {spec.arg.name: spec.target or "" for spec in signature.input_specs}
+    found = {node: stored.get(targets[node.name]) for node in graph.find_nodes(op="placeholder")}
+    return {node: data.detach() for node, data in found.items() if isinstance(data, Tensor)}
+
+
+def _written(
+    results: Sequence[Value], outputs: int, old: Graph, program: ExportedProgram | None
+) -> Graph:
+    """A graph with the placeholders of `old`, and the first of `results` as its `outputs`."""
+    graph = Graph()
+    placeholders = {node: graph.node_copy(node) for node in old.find_nodes(op="placeholder")}
+    like = next(n.meta["val"] for n in old.nodes if isinstance(n.meta.get("val"), Tensor))
+    numbers = itertools.count()
+
+    def source(value: Value) -> Node:
+        if value.node:
+            return placeholders[value.node]
+        with graph.inserting_before(next(iter(placeholders.values()))):
+            name, kind = f"arm_flip_constant_{next(numbers)}", InputKind.CONSTANT_TENSOR
+            node: Node = create_constant_placeholder(program, graph, name, kind, value.data)
+        return node
+
+    writer = Writer(graph, lambda value: like.new_empty(value.shape, dtype=value.dtype), source)
+    # Arm pairs the results of an operator with its `getitem` users by their order in the graph.
+    known = sorted((v for v in in_order(results) if v.node), key=lambda value: value.node or 0)
+    writer.write([*known, *results])
+    for node in graph.find_nodes(op="call_function", target=tosa_operator("REVERSE")):
+        node.args, node.kwargs = (*node.args, node.kwargs["axis"]), {}
+        node.target = reverse_operator()
+    graph.output(
+        [writer.node(result) for result in results[:outputs]]
+    ).meta = old.output_node().meta
+    return graph
+
+
+# Each of our passes, whether it runs before or after one of Arm's, and that pass.
+PLACES = (
+    (HandFlipsToVisitorPass, "before", "ExirToTosaPass"),
+    (ChooseFormsPass, "after", "EnsureUniqueOutputNodesPass"),
+)
 
 
 def install() -> None:
     """Add our passes to Arm's backend, unless they are there. A user may have cleared the list."""
     reverse_operator()
-    for ours, name in SUCCESSORS.items():
+    for ours, side, name in PLACES:
         theirs = getattr(arm_passes, name)
-        if not any(isinstance(each, ours) for each in passes_before(theirs)):
-            arm_pass_manager.register_pass_insertions_before(theirs, [ours()])
+        if not any(isinstance(each, ours) for each in inserted_passes(theirs)):
+            getattr(arm_pass_manager, f"register_pass_insertions_{side}")(theirs, [ours()])

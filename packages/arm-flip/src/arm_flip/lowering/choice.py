@@ -1,0 +1,204 @@
+"""Give each site of a delegate its cheapest form, and keep the result within the memory limits.
+
+Forms are chosen on sketches, so the search is linear in the size of the delegate. A sketch cannot
+know the peak of memory, so Vela then compiles the whole delegate both ways. If the new one is no
+faster or needs too much, a second search takes only the steps that the whole delegate allows.
+"""
+
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from arm_flip.lowering.borders import border_sites, copy_sites
+from arm_flip.lowering.cost import Judge
+from arm_flip.lowering.layouts import layout_sites
+from arm_flip.lowering.regions import ANY_LAYOUT, MOVES
+from arm_flip.lowering.sites import Form, Site, Sketch
+from arm_flip.lowering.transposes import split_sites, transpose_sites
+from arm_flip.lowering.values import INPUT, Network, Value, in_order, substitute
+from arm_flip.lowering.vela import Cost
+from arm_flip.lowering.volumes import volume_sites
+
+Stage = Callable[[Network, Judge], Iterable[Site]]
+
+# Layouts go early, since they remove transposes that later stages would only make cheaper. Each is
+# tried for a whole region first, and then for less of it.
+_LAYOUTS = [
+    functools.partial(layout_sites, operators=each) for each in (ANY_LAYOUT, MOVES, {"FLIP"})
+]
+_STAGES: list[Stage] = [*_LAYOUTS, transpose_sites]
+ETHOS_U_STAGES: list[Stage] = [volume_sites, split_sites, *_STAGES, border_sites, copy_sites]
+
+# A sketch is not the real delegate, so a form must save this share of it.
+_MARGIN = 0.01
+# Sites that overlap take turns, and this many rounds serve a chain of them.
+_ROUNDS = 3
+# The second search compiles the whole delegate at most this often.
+_CHECKS = 12
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A form for `site`, with the cost of its sketch before and after."""
+
+    site: Site
+    form: Form
+    before: Cost
+    after: Cost
+
+    @property
+    def saving(self) -> float:
+        return self.before.cycles - self.after.cycles
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`results` have the `choices` made. `forgone` is a faster delegate that needs too much."""
+
+    results: Sequence[Value]
+    choices: Sequence[Choice] = ()
+    cost: Cost | None = None
+    stock: Cost | None = None
+    forgone: "Outcome | None" = None
+
+
+# For each of several sites that do not overlap, the forms that would gain, best first.
+Offers = list[list[Choice]]
+
+
+def choose(results: Sequence[Value], judge: Judge) -> Outcome:
+    if judge.target.vela_flags and not all(value.is_fixed for value in in_order(results)):
+        return Outcome(results)  # Vela cannot be shown control flow from here.
+    results, first = _with_flips_off_the_cpu(results, judge)
+    outcome = _within_limits(results, judge)
+    return dataclasses.replace(outcome, choices=[*first, *outcome.choices])
+
+
+def _with_flips_off_the_cpu(
+    results: Sequence[Value], judge: Judge
+) -> tuple[Sequence[Value], list[Choice]]:
+    """Stock has no SRAM to compare with for a flip that it leaves to the CPU, so none is kept."""
+
+    def has_one(values: Iterable[Value]) -> bool:
+        return any(
+            v.op == "FLIP" and not judge.target.accepts(len(v.shape), v.args[1]) for v in values
+        )
+
+    def pick(_: Network, offers: Offers) -> list[Choice]:
+        return [best for best, *_ in offers if has_one(best.site.values)]
+
+    if judge.target.max_scratch < math.inf or not has_one(in_order(results)):
+        return results, []
+    return _search(results, judge, pick, _LAYOUTS)
+
+
+def _within_limits(results: Sequence[Value], judge: Judge) -> Outcome:
+    stages = ETHOS_U_STAGES if judge.target.vela_flags else _STAGES
+    rewritten, choices = _search(results, judge, lambda _, offers: [o[0] for o in offers], stages)
+    if not choices:
+        return Outcome(results)
+    stock, cost = judge.measure(results), judge.measure(rewritten)
+    fastest = Outcome(rewritten, choices, cost, stock) if cost.cycles < stock.cycles else None
+    if fastest and judge.target.allows(cost, stock):
+        return fastest
+    guard = _Guard(judge, stock)
+    return Outcome(*_search(results, judge, guard.pick, stages), guard.cost, stock, fastest)
+
+
+def _search(
+    results: Sequence[Value],
+    judge: Judge,
+    pick: Callable[[Network, Offers], list[Choice]],
+    stages: Sequence[Stage],
+) -> tuple[Sequence[Value], list[Choice]]:
+    choices: list[Choice] = []
+    network = Network(results)
+    for stage in stages:
+        declined: set[object] = set()
+        for _ in range(_ROUNDS):
+            claimed: set[Value] = set()
+            offers, is_waiting = Offers(), False
+            for site in stage(network, judge):
+                if site.name in declined:
+                    continue
+                if not claimed.isdisjoint(site.values):
+                    is_waiting = True
+                elif gains := _gains(site, network, judge):
+                    offers.append(gains)
+                    claimed |= site.values
+            if picked := pick(network, offers):
+                network = Network(_with(picked, network))
+                choices += picked
+            declined |= {best.site.name for best, *_ in offers} - {c.site.name for c in picked}
+            if not is_waiting:
+                break
+    return network.results, choices
+
+
+def _with(choices: Iterable[Choice], network: Network) -> list[Value]:
+    changes = {old: new for choice in choices for old, new in choice.form.replacements.items()}
+    return substitute(network.results, changes)
+
+
+class _Guard:
+    """Picks only what Vela has shown to keep the whole delegate within its limits."""
+
+    def __init__(self, judge: Judge, stock: Cost) -> None:
+        self.cost = self._stock = stock
+        self._judge = judge
+        self._checks = 0
+
+    def pick(self, network: Network, offers: Offers) -> list[Choice]:
+        offers = [kept for forms in offers if (kept := list(filter(self._may_fit, forms)))]
+        if not offers or self._passes(best := [first for first, *_ in offers], network):
+            return best if offers else []
+        # The repeated blocks of a network stand or fall together, which saves checks.
+        alike = defaultdict[tuple[Cost, Cost], Offers](list)
+        for forms in sorted(offers, key=lambda forms: -forms[0].saving):
+            alike[forms[0].before, forms[0].after].append(forms)
+        picked: list[Choice] = []
+        for group in alike.values():
+            fastest = [forms[0] for forms in group]
+            smallest = [min(forms, key=lambda choice: choice.after.sram) for forms in group]
+            trials = [fastest] * (len(alike) > 1) + [smallest] * (smallest != fastest)
+            picked += next((t for t in trials if self._passes([*picked, *t], network)), [])
+        return picked
+
+    def _may_fit(self, choice: Choice) -> bool:
+        grows = (
+            choice.after.sram > choice.before.sram or choice.after.scratch > choice.before.scratch
+        )
+        return not grows or self._judge.target.allows(choice.after, self._stock)
+
+    def _passes(self, choices: list[Choice], network: Network) -> bool:
+        self._checks += 1
+        if self._checks > _CHECKS:
+            return False
+        cost = self._judge.measure(_with(choices, network))
+        if passes := cost.cycles < self.cost.cycles and self._judge.target.allows(
+            cost, self._stock
+        ):
+            self.cost = cost
+        return passes
+
+
+def _gains(site: Site, network: Network, judge: Judge) -> list[Choice]:
+    if not (forms := list(site.forms())):
+        return []
+    sketch = Sketch(site, network)
+    present = sketch.results()
+    before, inputs = judge.price(present), _inputs(present)
+    choices = []
+    for form in forms:
+        # Vela drops an input that nothing reads, and the runtime binds inputs by position.
+        if _inputs(results := sketch.results(form)) == inputs:
+            choices.append(Choice(site, form, before, judge.price(results)))
+    gains = (choice for choice in choices if choice.after.cycles < before.cycles * (1 - _MARGIN))
+    return sorted(gains, key=lambda choice: (choice.after.cycles, choice.after.sram))
+
+
+def _inputs(results: Sequence[Value]) -> set[Value]:
+    return {value for value in in_order(results) if value.op == INPUT}

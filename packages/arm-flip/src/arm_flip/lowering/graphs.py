@@ -1,0 +1,149 @@
+"""Read values from the graph that Arm's passes leave, and write them as such a graph or as TOSA."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from executorch.backends.arm import process_node
+from executorch.backends.arm.operators.node_visitor import get_node_visitors
+from executorch.backends.arm.tosa import TosaSpecification
+from executorch.backends.arm.tosa.mapping import TosaArg, TosaSpecialDtype
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate, map_arg
+
+from arm_flip._upstream import (
+    FakeTensor,
+    FakeTensorMode,
+    TosaSerializer,
+    add_tosa_constant,
+    exir_ops,
+)
+from arm_flip.lowering.values import CONSTANT, INPUT, Sizes, Value, in_order
+from arm_flip.lowering.visitor import reverse_operator
+
+SPECIAL_TYPE = TosaSpecialDtype.meta_key()
+_PROVENANCE = ("stack_trace", "nn_module_stack", "debug_handle", "delegation_tag")
+
+
+def read(graph: Graph, constants: Mapping[Node, Tensor]) -> dict[Node, Any]:
+    """The value of each node. Our own REVERSE becomes a FLIP, which may have several axes."""
+    values: dict[Node, Any] = {}
+    for node in graph.nodes:
+        op, example = _name(node), node.meta.get("val")
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        if op == "CONST_SHAPE":
+            values[node] = Sizes(tuple(args[0]))
+            continue
+        if node.target is reverse_operator():
+            op, args = "FLIP", (args[0], (args[1],), False)
+        is_fixed = isinstance(example, Tensor) and all(
+            isinstance(size, int) and size > 0 for size in example.shape
+        )
+        values[node] = Value(
+            CONSTANT if node in constants else op,
+            args,
+            tuple(example.shape) if is_fixed else (),  # type: ignore[union-attr]
+            getattr(example, "dtype", torch.bool),
+            kwargs,
+            node.meta,
+            is_fixed,
+            constants.get(node),
+            node=node,
+            origin=node,
+        )
+    return values
+
+
+def _name(node: Node) -> str:
+    """CONV2D for `tosa.CONV2D.default`. Outside that dialect, a name that no form knows."""
+    if node.op == "placeholder":
+        return INPUT
+    name = getattr(node.target, "__name__", node.op)
+    return name.split(".")[1] if name.startswith("tosa.") else name
+
+
+class Writer:
+    """Appends values to `graph`. `source` gives the node for an input or a constant."""
+
+    def __init__(
+        self, graph: Graph, example: Callable[[Value], Tensor], source: Callable[[Value], Node]
+    ) -> None:
+        self._graph = graph
+        self._example = example
+        self._source = source
+        self._nodes: dict[Value | Sizes, Node] = {}
+
+    def write(self, results: Iterable[Value]) -> None:
+        for value in in_order(results):
+            is_source = value.op in (INPUT, CONSTANT)
+            self._nodes[value] = node = self._source(value) if is_source else self._call(value)
+            known = value.meta or getattr(value.origin, "meta", {})
+            node.meta |= value.meta or {key: known[key] for key in _PROVENANCE if key in known}
+            if value.is_fixed:
+                node.meta["val"] = self._example(value)
+
+    def node(self, argument: Any) -> Any:
+        if isinstance(argument, Sizes) and argument not in self._nodes:
+            sizes = list(argument.sizes)
+            node = self._graph.call_function(tosa_operator("CONST_SHAPE"), (sizes,))
+            node.meta = {"val": sizes, SPECIAL_TYPE: TosaSpecialDtype.SHAPE}
+            self._nodes[argument] = node
+        return self._nodes[argument] if isinstance(argument, Value | Sizes) else argument
+
+    def _call(self, value: Value) -> Node:
+        args, kwargs = map_aggregate((value.args, dict(value.kwargs)), self.node)
+        if old := value.node:
+            return self._graph.create_node(old.op, old.target, args, kwargs, old.name)
+        # A name of our own spares torch.fx a slow search for one.
+        name = f"arm_flip_{value.op.lower()}_{len(self._nodes)}"
+        return self._graph.create_node("call_function", tosa_operator(value.op), args, kwargs, name)
+
+
+@functools.cache
+def tosa_operator(op: str) -> Any:
+    return getattr(exir_ops.backend.tosa, op).default
+
+
+class Serializer:
+    """Writes TOSA with Arm's own visitors, so that Vela judges what it will later compile."""
+
+    def __init__(self, spec: TosaSpecification) -> None:
+        self._spec = spec
+        self._visitors = get_node_visitors(spec, None)
+        self._mode = FakeTensorMode()
+        self._examples: dict[tuple[tuple[int, ...], torch.dtype], Tensor] = {}
+
+    def __call__(self, results: Sequence[Value]) -> bytes:
+        graph, data = Graph(), dict[Node, Tensor | None]()
+
+        def source(value: Value) -> Node:
+            node = graph.placeholder(f"arm_flip_source_{len(data)}")
+            data[node] = value.data
+            return node
+
+        writer = Writer(graph, self._example, source)
+        writer.write(results)
+        output = graph.output([writer.node(result) for result in results])
+        version = self._spec.version
+        tosa = TosaSerializer(
+            "", targetMajor=version.major, targetMinor=version.minor, targetDraft=version.minor > 0
+        )
+        for node in graph.nodes:
+            if node is output:
+                process_node.process_output(node, tosa, self._spec)
+            elif node not in data:
+                process_node.process_call_function(node, tosa, self._visitors, self._spec)
+            elif (tensor := data[node]) is None:
+                process_node.process_inputs(node, tosa, self._spec)
+            else:
+                add_tosa_constant(tosa, tensor, TosaArg(node, self._spec))
+        return bytes(tosa.serialize())
+
+    def _example(self, value: Value) -> Tensor:
+        key = value.shape, value.dtype
+        if key not in self._examples:
+            blank = torch.empty(value.shape, dtype=value.dtype, device="meta")
+            self._examples[key] = FakeTensor(self._mode, blank, torch.device("cpu"))
+        return self._examples[key]

@@ -1,0 +1,141 @@
+"""A convolution with the rescale and activations that an Ethos-U runs as one operator with it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from executorch.backends.arm.tosa.mapping import TosaSpecialDtype
+from torch import Tensor
+
+from arm_flip._upstream import QuantArgs
+from arm_flip.lowering.graphs import SPECIAL_TYPE
+from arm_flip.lowering.values import CONSTANT, Network, Value, constant, resized
+
+NARROW = (torch.int8, torch.int16)
+WINDOWED = {"CONV2D", "DEPTHWISE_CONV2D"}
+_LAYERS = {*WINDOWED, "CONV3D", "TRANSPOSE_CONV2D", "AVG_POOL2D", "MAX_POOL2D", "RESIZE", "MATMUL"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`steps` are the convolution or the like, and then each operator that is fused with it."""
+
+    steps: tuple[Value, ...]
+
+    @classmethod
+    def starting_at(cls, head: Value, network: Network) -> "Layer | None":
+        if head.op not in _LAYERS:
+            return None
+        steps = [head]
+        while (user := network.only_user(steps[-1])) and _is_fused(user, steps[-1]):
+            steps.append(user)
+        return cls(tuple(steps))
+
+    @classmethod
+    def holding(cls, value: Value, network: Network) -> "Layer | None":
+        while value.operands and _is_fused(value, source := value.operands[0]):
+            if network.only_user(source) is not value:
+                break
+            value = source
+        return cls.starting_at(value, network)
+
+    @property
+    def head(self) -> Value:
+        return self.steps[0]
+
+    @property
+    def result(self) -> Value:
+        return self.steps[-1]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is a 2-D convolution with constant weights, from integers to integers."""
+        return (
+            self.head.op in WINDOWED
+            and all(operand.op == CONSTANT for operand in self.head.args[1:3])
+            and self.result.dtype in NARROW
+        )
+
+    @property
+    def is_dense(self) -> bool:
+        return self.is_plain and self.head.op == "CONV2D"
+
+    def reach(self, axis: int) -> tuple[int, int, int, int]:
+        """The kernel's extent, the stride, and the padding before and after, on axis 1 or 2."""
+        _, weight, _, strides, padding, dilations = self.head.args
+        taps = weight.shape[axis if self.head.op == "CONV2D" else axis - 1]
+        before, after = padding[2 * axis - 2 : 2 * axis]
+        return (taps - 1) * dilations[axis - 1] + 1, strides[axis - 1], before, after
+
+    def on(self, x: Value, padding: Sequence[int] | None = None) -> "Layer":
+        """The same layer on another input, which may differ in all but its channels."""
+        _, weight, bias, strides, own_padding, dilations = self.head.args
+        padding = list(own_padding if padding is None else padding)
+        shape = [*x.shape[:3], self.head.shape[3]]
+        for axis in (1, 2):
+            extent, stride, _, _ = self.reach(axis)
+            padded = shape[axis] + sum(padding[2 * axis - 2 : 2 * axis])
+            shape[axis] = (padded - extent) // stride + 1
+        args = (x, weight, bias, strides, padding, dilations)
+        return self.after(self.head.but(args=args, shape=tuple(shape)))
+
+    def with_inputs(self, channels: Tensor) -> "Layer":
+        """The dense layer that expects, as its channel i, what this one has as `channels[i]`."""
+        x, weight, *rest = self.head.args
+        return self.after(self.head.but(args=(x, _select(weight, 3, channels), *rest)))
+
+    def with_outputs(self, channels: Tensor) -> "Layer":
+        """The dense layer that computes only `channels` of this one, in that order."""
+        x, weight, bias, *rest = self.head.args
+        bias = _select(bias, 0, channels) if bias.size > 1 else bias
+        args = (x, _select(weight, 0, channels), bias, *rest)
+        head = self.head.but(args=args, shape=resized(self.head.shape, 3, len(channels)))
+        return self.after(head, channels.tolist())
+
+    def after(self, head: Value, channels: list[int] | None = None) -> "Layer":
+        steps = [head]
+        for step in self.steps[1:]:
+            args = [steps[-1], *step.args[1:]]
+            if channels and is_per_channel(step):
+                args[2] = [args[2][channel] for channel in channels]
+            steps.append(step.but(args=tuple(args), shape=head.shape))
+        return Layer(tuple(steps))
+
+
+def is_per_channel(value: Value) -> bool:
+    """Whether `value` is a rescale whose scales run along the last axis."""
+    return value.op == "RESCALE" and len(value.args[2]) > 1
+
+
+def is_activation(value: Value) -> bool:
+    return value.op in ("CLAMP", "TABLE") and value.dtype == value.operands[0].dtype
+
+
+def _is_fused(step: Value, source: Value) -> bool:
+    if step.op == "RESCALE":
+        return source.op in _LAYERS
+    return is_activation(step) and step.operands[0] is source
+
+
+def _select(weight: Value, axis: int, channels: Tensor) -> Value:
+    return weight.holding(cast(Tensor, weight.data).index_select(axis, channels))
+
+
+def pick_channels(x: Value, channels: Tensor) -> Value:
+    """`x[..., channels]` as a 1x1 convolution whose weights are 0 and 1, which is exact."""
+    weight = torch.eye(x.shape[3], dtype=torch.int8)[channels, None, None]
+    wide = {SPECIAL_TYPE: TosaSpecialDtype.INT48} if x.dtype == torch.int16 else {}
+    bias = constant(torch.zeros(len(channels), dtype=torch.int32)).but(meta=wide)
+    unit = QuantArgs(1.0, 0, -127, 127, torch.int8)
+    shape = resized(x.shape, 3, len(channels))
+    sums = x.then("CONV2D", shape, constant(weight), bias, [1, 1], [0, 0, 0, 0], [1, 1])
+    sums = sums.but(dtype=torch.int32, meta={"input_qparams": {0: unit, 1: unit}, **wide})
+    return sums.then("RESCALE", shape, x.dtype, [1.0], 0, 0).but(dtype=x.dtype)
+
+
+def as_image(pixels: int) -> tuple[int, int]:
+    """A height and a width for `pixels` pixels, as nearly square as they can be."""
+    height = next(n for n in range(math.isqrt(pixels), 0, -1) if pixels % n == 0)
+    return height, pixels // height

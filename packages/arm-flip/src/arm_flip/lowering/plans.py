@@ -1,0 +1,215 @@
+"""The ways to run one step of a transposition, and the search for the cheapest sequence of them.
+
+Vela runs a few transposes in one pass, and expands the others into as many as 15. Which are cheap
+differs by accelerator, so each step is priced, and none is assumed to be fast.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from arm_flip.lowering.layers import NARROW, as_image, pick_channels
+from arm_flip.lowering.transpositions import MAX_BLOCK, Route, Transposition, routes
+from arm_flip.lowering.values import CONSTANT, INPUT, Network, Value, cat
+
+MAX_RANK = 6  # TOSA's limit.
+MAX_PARTS = 16
+# The search prices at most this many steps for one transposition.
+_BUDGET = 12
+# What a transpose costs at best, in copies of the tensor. These only say what to price first.
+_ON_U55, _ON_U85, _EXPANDED = 0.4, 1.4, 2.5
+_SMALL = 2048
+_SHORTEST_RUN = 8  # A copy of a shorter run of memory takes as long as a copy of this one.
+
+Way = Callable[[Value, Transposition], Value]
+Step = tuple[Way, Transposition]
+Plan = tuple[Step, ...]
+
+
+def by_transpose(x: Value, step: Transposition) -> Value:
+    units = max(0, 4 - len(step.sizes))
+    order = [*range(units), *(units + axis for axis in step.order)]
+    return x.reshape([1] * units + step.sizes).permute(order)
+
+
+def by_image_transpose(x: Value, step: Transposition) -> Value:
+    """Transpose a matrix as NCHW to NHWC or back, with its longer side as the image."""
+    rows, columns = step.sizes
+    if rows < columns:
+        return x.reshape((1, rows, *as_image(columns))).permute((0, 2, 3, 1))
+    return x.reshape((1, *as_image(rows), columns)).permute((0, 3, 1, 2))
+
+
+def by_slices(x: Value, step: Transposition, copy: Callable[[Value], Value] = lambda x: x) -> Value:
+    """Swap two axes by slicing along the shorter one: (A, X, 2, C) -> cat of two (A, X, C)."""
+    outer, first, second, inner = step.swap or ()
+    if second <= first:
+        x = x.reshape((1, outer, first, second * inner))
+        return cat([copy(x.narrow(3, index * inner, inner)) for index in range(second)], 2)
+    x = x.reshape((1, outer, first * second, inner))
+    return cat([copy(x.narrow(2, index * second, second)) for index in range(first)], 3)
+
+
+def by_convolved_slices(x: Value, step: Transposition) -> Value:
+    return by_slices(x, step, copy_by_convolution)
+
+
+def by_convolution(x: Value, step: Transposition) -> Value:
+    """Reorder each block as the channels of one pixel."""
+    channels = step.inside(step.block)
+    return pick_channels(x.reshape((1, *as_image(step.size // step.block), step.block)), channels)
+
+
+def copy_by_convolution(x: Value) -> Value:
+    """An Ethos-U copies about twice as fast through its multipliers as through its pooling unit."""
+    return pick_channels(x, torch.arange(x.shape[3]))
+
+
+_WORDS: dict[Way, str] = {
+    by_transpose: "a transpose of merged axes",
+    by_image_transpose: "a transpose of an image",
+    by_slices: "a concat of slices",
+    by_convolved_slices: "a concat of slices",
+    by_convolution: "a 1x1 convolution",
+}
+
+
+def is_worth_planning(goal: Transposition) -> bool:
+    """One pass over a small tensor costs little more than starting an operator does."""
+    return len(goal.factors) > 3 or (goal.moves and goal.size >= _SMALL)
+
+
+def describe(plan: Plan) -> str:
+    return ", then ".join(_WORDS[way] for way, _ in plan) or "one operator"
+
+
+def ways(step: Transposition, dtype: torch.dtype, hope: float) -> Iterator[tuple[Way, float]]:
+    """Each way to run `step`, and what it costs at best, in copies of the tensor.
+
+    `hope` is that cost for a transpose which Vela does not expand.
+    """
+    if len(step.sizes) <= MAX_RANK:
+        yield by_transpose, hope if len(step.sizes) <= 3 else _EXPANDED
+    if len(step.sizes) == 2:
+        yield by_image_transpose, hope
+    if dtype in NARROW and step.block <= MAX_BLOCK:
+        yield by_convolution, 0.5
+    if (swap := step.swap) and min(swap[1:3]) <= MAX_PARTS:
+        waste = max(1, _SHORTEST_RUN / swap[3])
+        yield by_slices, waste
+        if dtype in NARROW and swap[3] <= MAX_BLOCK:
+            yield by_convolved_slices, 0.5 * waste
+
+
+@dataclass
+class Planner:
+    """Finds a cheap plan for a transposition. `cycles` prices a value, from inputs to result."""
+
+    cycles: Callable[[Value], float]
+    is_u55_subset: bool
+
+    def __post_init__(self) -> None:
+        self._copies: dict[torch.dtype, float] = {}
+        self._prices: dict[tuple[Step, torch.dtype], float] = {}
+        self._plans: dict[tuple[Transposition, torch.dtype], Plan] = {}
+
+    def __call__(self, goal: Transposition, dtype: torch.dtype) -> Plan:
+        if (goal, dtype) not in self._plans:
+            self._plans[goal, dtype] = self._search(goal, dtype)
+        return self._plans[goal, dtype]
+
+    def _cycles_to_copy_an_element(self, dtype: torch.dtype) -> float:
+        if dtype not in self._copies:
+            both = cat([Value(INPUT, (), (1, 32, 32, 16), dtype) for _ in range(2)], 1)
+            self._copies[dtype] = self.cycles(both) / both.size
+        return self._copies[dtype]
+
+    def _search(self, goal: Transposition, dtype: torch.dtype) -> Plan:
+        """Price a step of the most promising route, until no other route can beat it."""
+        copy = goal.size * self._cycles_to_copy_an_element(dtype)
+        hope = _ON_U55 if self.is_u55_subset else _ON_U85
+        hopes = {
+            step: {way: copies * copy for way, copies in ways(step, dtype, hope)}
+            for step in dict.fromkeys(step for route in routes(goal) for step in route)
+        }
+
+        def best(step: Transposition) -> tuple[float, Way]:
+            known = ((self._prices.get(((w, step), dtype), h), w) for w, h in hopes[step].items())
+            return min(known, key=lambda pair: pair[0], default=(math.inf, by_transpose))
+
+        def cheapest_route() -> Route:
+            cycles = {step: best(step)[0] for step in hopes}
+            return min(routes(goal), key=lambda route: sum(map(cycles.__getitem__, route)))
+
+        for _ in range(_BUDGET):
+            plan = tuple((best(step)[1], step) for step in cheapest_route())
+            unknown = next((step for step in plan if (step, dtype) not in self._prices), None)
+            if unknown is None:
+                return plan
+            way, step = unknown
+            self._prices[unknown, dtype] = self.cycles(
+                way(Value(INPUT, (), (goal.size,), dtype), step)
+            )
+        hopes = {step: dict.fromkeys(known, math.inf) for step, known in hopes.items()}
+        return tuple((best(step)[1], step) for step in cheapest_route())
+
+
+def rearrange(x: Value, goal: Transposition, shape: tuple[int, ...], plan: Plan = ()) -> Value:
+    """`goal` on `x`, as one operator that later forms can still see through."""
+    if x.op == CONSTANT and (goal.moves or shape != x.shape):
+        return x.holding(goal(x.data).reshape(shape))
+    return x.then("REARRANGE", shape, goal, plan) if goal.moves else x.reshape(shape)
+
+
+def spell_out(rearranged: Value) -> Value:
+    """The operators of TOSA for a REARRANGE. Without a plan, it is one transpose."""
+    x, goal, plan = rearranged.args
+    for way, step in plan:
+        x = way(x, step)
+    return (x if plan else _directly(x, goal, rearranged.shape)).reshape(rearranged.shape)
+
+
+def _directly(x: Value, goal: Transposition, shape: tuple[int, ...]) -> Value:
+    """Keep the axes of `x` if they will do: an Ethos-U85 then transposes as it writes `x`."""
+    axes = goal.axes(shape) if len(shape) == len(x.shape) else None
+    own = Transposition.identity(x.size).axes(x.shape) or []
+    dims: list[int] = []
+    for factors in axes or []:
+        dims += [axis for axis, each in enumerate(own) if each == factors and axis not in dims][:1]
+    return x.permute(dims) if axes and len(dims) == len(shape) else by_transpose(x, goal)
+
+
+def is_rearrangement(value: Value) -> bool:
+    is_one = value.op in ("RESHAPE", "TRANSPOSE", "REARRANGE")
+    return is_one and all(each.is_fixed for each in (value, *value.operands))
+
+
+def rearrangements_of(values: Iterable[Value], network: Network) -> set[Value]:
+    """All that reshapes and transposes alone make of `values`."""
+    found, pending = set[Value](), list(values)
+    while pending:
+        further = list(filter(is_rearrangement, network.users[pending.pop()]))
+        found.update(further)
+        pending += further
+    return found
+
+
+def trace_back(
+    value: Value, goal: Transposition | None = None
+) -> tuple[Value, Transposition, list[Value]]:
+    """The farthest source of which `goal` on `value` is one transposition, that, and the way."""
+    goal, passed = goal or Transposition.identity(value.size), []
+    while is_rearrangement(value):
+        source = value.operands[0]
+        if value.op != "RESHAPE":
+            own = value.args[1]
+            own = own if value.op == "REARRANGE" else Transposition.of(source.shape, own)
+            both = own.then(goal)
+            if both is None or len(both.factors) > MAX_RANK:
+                break
+            goal = both
+        passed.append(value)
+        value = source
+    return value, goal, passed

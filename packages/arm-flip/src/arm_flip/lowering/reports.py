@@ -1,0 +1,52 @@
+"""The findings for one delegate: what each form saves, and what the memory limits cost."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import cast
+
+from torch.fx import Node
+
+from arm_flip.lowering.choice import Choice, Outcome
+from arm_flip.lowering.marks import mark_of
+from arm_flip.lowering.target import Target
+from arm_flip.lowering.vela import Cost
+from core_dimorder import Finding
+
+
+def findings_of(outcome: Outcome, target: Target) -> Iterator[Finding]:
+    yield from (_rewritten(choice, target) for choice in outcome.choices)
+    faster, cost, stock = outcome.forgone, outcome.cost, outcome.stock
+    if faster and faster.cost and cost and stock and faster.cost.cycles < cost.cycles < math.inf:
+        yield dataclasses.replace(
+            _rewritten(max(faster.choices, key=lambda choice: choice.after.sram), target),
+            rule="memory-limit",
+            kind="refused",
+            reason=f"a form that takes {cost.cycles - faster.cost.cycles:,.0f} fewer cycles "
+            + _why_not(faster.cost, stock, target),
+            cycles=None,
+        )
+
+
+def _why_not(faster: Cost, stock: Cost, target: Target) -> str:
+    if faster.scratch > target.max_scratch:
+        limit = f"max_scratch_size is {target.max_scratch:,}"
+        return f"needs {faster.scratch:,} bytes of scratch, and {limit}"
+    growth = math.ceil(100 * (faster.sram / stock.sram - 1)) / 100 if stock.sram else math.inf
+    return (
+        f"would raise SRAM from {stock.sram:,} to {faster.sram:,} bytes: "
+        f"pass max_sram_growth={growth} to the partitioner to allow it"
+    )
+
+
+def _rewritten(choice: Choice, target: Target) -> Finding:
+    node, reason = cast(Node, choice.site.blamed.origin), choice.form.reason
+    saving, cycles = choice.saving, None
+    if math.isinf(saving):
+        reason += ": Vela fails on it as it was"
+    elif target.vela_flags:
+        cycles = round(saving)
+    else:
+        reason += f", which moves {saving:,} fewer elements"
+    node = mark.stand_in() if (mark := mark_of(node)) else node
+    return Finding.at(node, rule=choice.site.rule, kind="rewritten", reason=reason, cycles=cycles)

@@ -1,0 +1,190 @@
+"""Cheaper forms of a transposition: in steps that Vela runs well, or as part of a convolution.
+
+conv -> pixel shuffle     becomes   a convolution for each row of a block, written into one concat
+pixel unshuffle -> conv   becomes   one convolution with a taller kernel and a stride
+linear -> slices q, k, v  becomes   three layers
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from arm_flip.lowering.cost import Judge
+from arm_flip.lowering.graphs import SPECIAL_TYPE
+from arm_flip.lowering.layers import Layer, is_activation
+from arm_flip.lowering.plans import (
+    MAX_PARTS,
+    describe,
+    is_rearrangement,
+    is_worth_planning,
+    rearrange,
+    rearrangements_of,
+    trace_back,
+)
+from arm_flip.lowering.sites import Form, Site
+from arm_flip.lowering.transpositions import Transposition
+from arm_flip.lowering.values import Network, Value, cat
+
+
+@dataclass(frozen=True)
+class _Span:
+    """`result` is `goal` on `source`, between the layers `writer` and `reader`, if any."""
+
+    source: Value
+    goal: Transposition
+    result: Value
+    writer: Layer | None = None
+    reader: Layer | None = None
+    is_reordered: bool = False
+
+    def into_writer(self) -> "_Span | None":
+        """With the writer's channels in the order that `goal` will give them."""
+        if not self.writer or not (split := _sorting(self.goal, self.source.shape[3])):
+            return None
+        writer = self.writer.with_outputs(split[0])
+        return replace(self, source=writer.result, goal=split[1], writer=writer, is_reordered=True)
+
+    def into_reader(self) -> "_Span | None":
+        if not self.reader or not (split := _sorting(self.goal.inverse, self.result.shape[3])):
+            return None
+        reader = self.reader.with_inputs(split[0])
+        return replace(self, goal=split[1].inverse, reader=reader, is_reordered=True)
+
+
+def transpose_sites(network: Network, judge: Judge) -> Iterator[Site]:
+    for end in filter(is_rearrangement, network.values):
+        if (user := network.only_user(end)) and end in trace_back(user)[2]:
+            continue
+        source, goal, chain = trace_back(end)
+        blamed = next((each for each in chain if each.op != "RESHAPE"), None)
+        if not blamed or not judge.target.can_move(end.dtype) or end.meta.get(SPECIAL_TYPE):
+            continue
+        is_one_pass = goal.moves and sum(each.op != "RESHAPE" for each in chain) == 1
+        if is_one_pass and not is_worth_planning(goal):
+            continue
+        span, values = _Span(source, goal, end), set(chain)
+        if judge.target.vela_flags and goal.moves:
+            is_alone = all(map(network.only_user, (*chain[1:], source)))
+            if is_alone and (writer := _dense(Layer.holding(source, network))):
+                values.update(writer.steps)
+                if user and is_activation(user):  # It runs for free as part of the layer.
+                    values.add(user)
+                    writer, end = Layer((*writer.steps, user)).after(writer.head), user
+                span = _Span(writer.result, goal, end, writer)
+            user = network.only_user(end)
+            if user and (reader := _dense(Layer.starting_at(user, network))):
+                values.update(reader.steps)
+                span = replace(span, reader=reader)
+        yield Site("transpose", blamed, frozenset(values), functools.partial(_forms, span, judge))
+
+
+def _dense(layer: Layer | None) -> Layer | None:
+    return layer if layer and layer.is_dense else None
+
+
+def _forms(whole: _Span, judge: Judge) -> Iterator[Form]:
+    old, shape = whole.reader.result if whole.reader else whole.result, whole.result.shape
+
+    def form(reason: str, span: _Span, moved: Value) -> Form:
+        return Form(reason, {old: span.reader.on(moved).result if span.reader else moved})
+
+    yield form(
+        f"its transpose runs as {describe(())}", whole, rearrange(whole.source, whole.goal, shape)
+    )
+    spans = [span for span in (whole, whole.into_writer()) if span]
+    for span in [*spans, *filter(None, map(_Span.into_reader, spans))]:
+        plan = judge.plan(span.goal, span.source.dtype)
+        reason = f"its transpose runs as {describe(plan)}" if span.goal.moves else "costs nothing"
+        reason += ", with a convolution's weights reordered" * span.is_reordered
+        yield form(reason, span, rearrange(span.source, span.goal, shape, plan))
+        if span.writer and (parts := _written_in_place(span.writer, span.goal)):
+            yield form("is written in place by the layer before it", span, parts.reshape(shape))
+        if span.reader and (strided := _read_in_place(span.reader, span.goal, span.source)):
+            yield Form("is read in place by the layer after it", {old: strided})
+
+
+def _sorting(goal: Transposition, count: int) -> tuple[Tensor, Transposition] | None:
+    """A new order for `count` channels, and what is then left of `goal`."""
+    first, rest = goal.sorting_inside(count) or (None, goal)
+    return (first.inside(count), rest) if first and first.moves else None
+
+
+def _written_in_place(layer: Layer, goal: Transposition) -> Value | None:
+    """If `goal` moves the outer part of the channels outwards, one layer for each such part."""
+    _, pixels, parts, channels = goal.swap or (0, 0, 0, 0)
+    batch, height, width, total = layer.result.shape
+    if parts * channels != total or parts > MAX_PARTS:
+        return None
+    axis = {batch * height * width: 0, height * width: 1, width: 2}.get(pixels)
+    if axis is None:
+        if any(layer.reach(each) != (1, 1, 0, 0) for each in (1, 2)):
+            return None
+        x = layer.head.operands[0]  # A linear layer takes its pixels in any shape.
+        axis, layer = (
+            2,
+            layer.on(x.reshape((1, batch * height * width // pixels, pixels, x.shape[3]))),
+        )
+    return cat([layer.with_outputs(part).result for part in torch.arange(total).chunk(parts)], axis)
+
+
+def _read_in_place(layer: Layer, goal: Transposition, x: Value) -> Value | None:
+    """If `goal` stacks a few rows of `x` on the channels, a kernel that spans those rows."""
+    _, rows, pixels, channels = goal.swap or (0, 0, 0, 0)
+    image, weight, bias, strides, padding, dilations = layer.head.args
+    batch, height, width, total = image.shape
+    if (pixels, rows * channels) != (width, total) or rows > MAX_PARTS or dilations[0] != 1:
+        return None
+    taps = cast(Tensor, weight.data).unflatten(3, (rows, channels)).transpose(2, 3).flatten(1, 2)
+    args = (
+        x.reshape((batch, height * rows, width, channels)),
+        weight.holding(taps),
+        bias,
+        [strides[0] * rows, strides[1]],
+        [padding[0] * rows, padding[1] * rows, *padding[2:]],
+        dilations,
+    )
+    return layer.after(layer.head.but(args=args)).result
+
+
+def split_sites(network: Network, judge: Judge) -> Iterator[Site]:
+    """Layers whose channels are only ever sliced apart, and that after a reshape or a permute."""
+    for head in network.values:
+        if not (layer := _dense(Layer.starting_at(head, network))):
+            continue
+        between = rearrangements_of([layer.result], network)
+        slices = {user for value in between for user in network.users[value]} - between
+        if not 0 < len(slices) <= MAX_PARTS or any(each.op != "SLICE" for each in slices):
+            continue
+        values = frozenset((*layer.steps, *between, *slices))
+        if slices.issuperset(network.leaving(values)):
+            ordered = network.sorted(slices)
+            forms = functools.partial(_split, layer, ordered, judge)
+            yield Site("transpose", ordered[0], values, forms)
+
+
+def _split(layer: Layer, slices: list[Value], judge: Judge) -> Iterator[Form]:
+    total, parts = layer.result.shape[3], {}
+    for each in slices:
+        whole = each.operands[0]
+        source, goal, _ = trace_back(whole)
+        cut = [axis for axis, size in enumerate(each.shape) if size != whole.shape[axis]]
+        axes = goal.axes(whole.shape)
+        if source is not layer.result or not axes or len(cut) != 1 or len(axes[cut[0]]) != 1:
+            return
+        (size, stride), length = axes[cut[0]][0], each.shape[cut[0]]
+        if total % (size * stride):  # The slice leaves out pixels, not channels.
+            return
+        channels = (
+            torch.arange(total).reshape(-1, size, stride).narrow(1, each.starts[cut[0]], length)
+        )
+        factors = sorted(itertools.chain(*axes), key=lambda factor: -factor[1])
+        sizes = [length if factor == (size, stride) else factor[0] for factor in factors]
+        rest = Transposition.of(sizes, map(factors.index, itertools.chain(*axes)))
+        part = layer.with_outputs(channels.flatten()).result
+        parts[each] = rearrange(part, rest, each.shape, judge.plan(rest, each.dtype))
+    yield Form("each slice is computed by a layer of its own", parts)

@@ -1,0 +1,88 @@
+"""A 3-D convolution as 2-D ones, which is all that Ethos-U55 and U65 have.
+
+Each frame of the result is one 2-D convolution of the frames under the kernel, stacked on the
+channels. The sums are the same integers, so the result has the same bits.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+from torch import Tensor
+
+from arm_flip.lowering.cost import Judge
+from arm_flip.lowering.layers import NARROW, Layer
+from arm_flip.lowering.sites import Form, Site
+from arm_flip.lowering.values import CONSTANT, Network, Value, cat, substitute
+
+
+def volume_sites(network: Network, judge: Judge) -> Iterator[Site]:
+    for layer in _layers(network):
+        yield Site("conv3d", layer.head, frozenset(layer.steps), functools.partial(_forms, layer))
+
+
+def _forms(layer: Layer) -> Iterator[Form]:
+    yield Form("runs as 2-D convolutions", {layer.result: in_2d(layer)})
+
+
+def without_volumes(results: Sequence[Value]) -> list[Value]:
+    """`results` for an Ethos-U55. A 3-D convolution stays only if Vela has a kernel for it."""
+    layers = [
+        layer
+        for layer in _layers(Network(results))
+        if layer.head.args[1].shape[1:4:2] != (1, 1) or max(layer.head.args[3]) > 1
+    ]
+    return substitute(results, {layer.result: in_2d(layer) for layer in layers})
+
+
+def _layers(network: Network) -> Iterator[Layer]:
+    for head in network.values:
+        if head.op == "CONV3D" and all(each.op == CONSTANT for each in head.args[1:3]):
+            layer = Layer.starting_at(head, network)
+            if layer and layer.result.dtype in NARROW:
+                yield layer
+            else:  # With 16 bits, Arm may give each reader of the sums a rescale of its own.
+                yield from (Layer((head, u)) for u in network.users[head] if u.op == "RESCALE")
+
+
+def in_2d(layer: Layer) -> Value:
+    x, weight, bias, strides, padding, dilations = layer.head.args
+    batch, depth, height, width, channels = x.shape
+    outputs, taps, *kernel, _ = weight.shape
+    data = cast(Tensor, weight.data)
+
+    def flat(weights: Tensor, *geometry: Sequence[int]) -> Layer:
+        args = (x, weight.holding(weights), bias, *map(list, geometry))
+        return layer.after(
+            layer.head.but(op="CONV2D", args=args, node=None, shape=(1, 1, 1, outputs))
+        )
+
+    if (
+        kernel == [1, 1]
+        and strides[1] == strides[2] == 1
+        and not any(padding[2:])
+        and strides[0] <= 3
+    ):
+        # The kernel lies along time alone, so time can be the height of an image.
+        along_time = flat(data[:, :, 0], (strides[0], 1), (*padding[:2], 0, 0), (dilations[0], 1))
+        image = x.reshape((batch, depth, height * width, channels))
+        return along_time.on(image).result.reshape(layer.result.shape)
+
+    @functools.cache
+    def stacked(kept: tuple[int, ...]) -> Layer:
+        """The layer for the taps that are `kept`. The others lie in the padding."""
+        weights = data[:, kept].movedim(1, 3).flatten(3) if kept else data[:, 0] * 0
+        return flat(weights, strides[1:], padding[2:], dilations[1:])
+
+    strip, results = x.reshape((1, batch * depth * height, width, channels)), []
+    for clip in range(0, batch * depth, depth):
+        for time in range(layer.result.shape[1]):
+            under = {
+                tap: time * strides[0] + tap * dilations[0] - padding[0] for tap in range(taps)
+            }
+            under = {tap: frame for tap, frame in under.items() if 0 <= frame < depth}
+            frames = [
+                strip.narrow(1, (clip + each) * height, height) for each in under.values() or [0]
+            ]
+            results.append(stacked(tuple(under)).on(cat(frames, 3)).result)
+    return cat(results, 1).reshape(layer.result.shape)

@@ -1,0 +1,209 @@
+"""Every form of every site gives eager's bits, whether or not Vela would choose it."""
+
+import functools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from arm_lowering import U55
+from arm_twins import Twin, assert_computes, judge_for
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from arm_flip.lowering import choice, plans
+from arm_flip.lowering.transpositions import Transposition, routes
+from arm_flip.lowering.values import Network, in_order, substitute
+from arm_flip.lowering.volumes import without_volumes
+from arm_flip.rules import norms
+
+LAYOUTS = functools.partial(choice.layout_sites, operators=choice.ANY_LAYOUT)
+MODES = st.sampled_from(["reflect", "replicate", "circular"])
+
+
+def examples(count):
+    return settings(max_examples=count, deadline=None, derandomize=True, database=None)
+
+
+@pytest.fixture(scope="module")
+def judge():
+    torch.manual_seed(0)
+    with judge_for(U55) as judge:
+        yield judge
+
+
+def check_every_form(twins, judge):
+    """Try each form at each stage, and go on from the last one. Return the reasons."""
+    results, reasons = [twin.value for twin in twins], set()
+    assert_computes(results, twins, judge.target)
+    for stage in choice.ETHOS_U_STAGES:
+        network = Network(results)
+        for site in stage(network, judge):
+            for form in site.forms():
+                results = substitute(network.results, form.replacements)
+                assert_computes(results, twins, judge.target)
+                reasons.add(form.reason)
+    return " ".join(reasons)
+
+
+def check_one_stage(stage, twins, judge):
+    network, reasons = Network([twin.value for twin in twins]), []
+    for site in stage(network, judge):
+        for form in site.forms():
+            assert_computes(substitute(network.results, form.replacements), twins, judge.target)
+            reasons.append(form.reason)
+    return " ".join(reasons)
+
+
+@st.composite
+def permutes(draw, sizes=(1, 2, 3, 4, 6, 8), rank=5):
+    shape = draw(st.lists(st.sampled_from(sizes), min_size=2, max_size=rank))
+    return shape, draw(st.permutations(range(len(shape))))
+
+
+@examples(200)
+@given(permutes(), st.data())
+def test_a_chain_of_permutes_and_reshapes_is_one_transposition(first, data):
+    shape = data.draw(st.permutations(first[0]))
+    dims = data.draw(st.permutations(range(len(shape))))
+    x = torch.arange(math.prod(shape))
+    expected = x.reshape(first[0]).permute(first[1]).reshape(shape).permute(dims).flatten()
+    both = Transposition.of(*first).then(Transposition.of(shape, dims))
+    assume(both)
+    assert torch.equal(both(x).flatten(), expected)
+    assert torch.equal(both.inverse(expected).flatten(), x)
+
+
+@examples(40)
+@given(permutes())
+def test_each_route_leads_to_its_goal(permute):
+    goal = Transposition.of(*permute)
+    assume(goal.moves)
+    x = torch.arange(goal.size)
+    for route in routes(goal):
+        moved = x
+        for step in route:
+            moved = step(moved)
+        assert torch.equal(moved.flatten(), x.reshape(permute[0]).permute(permute[1]).flatten())
+
+
+@examples(40)
+@given(permute=permutes(rank=4))
+def test_each_way_runs_its_step(permute, judge):
+    step, x = Transposition.of(*permute), Twin.input(*permute[0])
+    assume(step.moves)
+    expected = x.permute(*permute[1])
+    for way, _ in plans.ways(step, torch.int8, 1):
+        assert_computes([way(x.value, step).reshape(expected.shape)], [expected], judge.target)
+
+
+@examples(25)
+@given(
+    size=st.tuples(st.integers(1, 2), st.integers(7, 12), st.integers(7, 12)),
+    widths=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=2, max_size=2),
+    mode=MODES,
+    kernel=st.tuples(st.integers(1, 3), st.integers(1, 3)),
+    geometry=st.tuples(st.integers(1, 3), st.integers(0, 1), st.integers(1, 2)),
+    depthwise=st.booleans(),
+)
+def test_the_borders_of_a_pad_are_convolved_apart(
+    size, widths, mode, kernel, geometry, depthwise, judge
+):
+    batch, height, width = size
+    x = Twin.input(batch, height, width, 3).permute(0, 3, 1, 2).pad(widths, mode)
+    y = x.conv(6, kernel, *geometry, depthwise=depthwise).permute(0, 2, 3, 1).clamp()
+    network = Network([y.value])
+    for site in LAYOUTS(network, judge):
+        for form in site.forms():
+            results = substitute(network.results, form.replacements)
+            assert_computes(results, [y], judge.target)
+            check_one_stage(choice.border_sites, [Twin(results[0], y.eager)], judge)
+
+
+@examples(8)
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=3), MODES)
+def test_a_pad_of_any_rank_runs_with_channels_last(judge, widths, mode):
+    spatial = range(1, len(widths) + 1)
+    x = Twin.input(1, *(3 + axis for axis in spatial), 3).permute(0, len(widths) + 1, *spatial)
+    y = x.clamp().pad(widths, mode).permute(0, *(axis + 1 for axis in spatial), 1)
+    assert "in the order" in check_one_stage(LAYOUTS, [y], judge)
+
+
+def test_both_borders_of_a_pad_are_split_and_the_rest_is_copied_by_convolutions(judge):
+    x = Twin.input(1, 24, 24, 8).permute(0, 3, 1, 2).pad([(2, 1), (1, 2)], "reflect")
+    reasons = check_every_form([x.conv(8, (3, 3)).permute(0, 2, 3, 1)], judge)
+    assert "the rows and columns at its border" in reasons
+    assert "copies through" in reasons
+
+
+@examples(8)
+@given(
+    size=st.tuples(*[st.integers(1, 2)] * 2, st.integers(2, 3), st.integers(2, 3)),
+    r=st.integers(2, 3),
+    stride=st.integers(1, 2),
+    activation=st.booleans(),
+)
+def test_a_pixel_shuffle_is_written_and_an_unshuffle_read_in_place(
+    size, r, stride, activation, judge
+):
+    batch, channels, height, width = size
+    x = Twin.input(batch, 2 * height + 1, 2 * width + 1, 2).permute(0, 3, 1, 2)
+    y = x.conv((channels + 1) * r * r, (3, 3), padding=1).pixel_shuffle(r).permute(0, 2, 3, 1)
+    y = y.clamp() if activation else y
+    assert "written in place" in check_one_stage(choice.transpose_sites, [y], judge)
+    x = Twin.input(batch, r * (2 * height + 1), r * (2 * width + 1), channels).permute(0, 3, 1, 2)
+    y = x.pixel_unshuffle(r).conv(3, (3, 3), stride, padding=1).permute(0, 2, 3, 1)
+    assert "read in place" in check_one_stage(choice.transpose_sites, [y], judge)
+
+
+@examples(4)
+@given(windows=st.integers(1, 2), heads=st.integers(1, 3), width=st.sampled_from([4, 6]))
+def test_windows_and_heads_are_split_apart(windows, heads, width, judge):
+    x = Twin.input(1, windows, 3, 2, 3, 5).permute(0, 1, 3, 2, 4, 5).reshape(-1, 9, 5)
+    qkv = x.linear(3 * heads * width).reshape(-1, 9, 3, heads, width).permute(2, 0, 3, 1, 4)
+    parts = [qkv.narrow(0, index, 1).reshape(-1, 9, width) for index in range(3)]
+    parts[1] = parts[1].permute(0, 2, 1)
+    assert "a layer of its own" in check_every_form(parts, judge)
+
+
+@examples(15)
+@given(permute=permutes(sizes=(1, 2, 3, 5), rank=4), data=st.data())
+def test_flips_run_in_any_layout(permute, data, judge):
+    axes = st.lists(st.integers(0, len(permute[0]) - 1), min_size=1, unique=True)
+    x = Twin.input(*permute[0]).permute(*permute[1]).flip(*data.draw(axes)).flip(*data.draw(axes))
+    assert check_one_stage(LAYOUTS, [x, x.clamp().narrow(0, 0, 1)], judge)
+
+
+@examples(30)
+@given(
+    size=st.tuples(st.integers(1, 2), st.integers(1, 3), *[st.integers(5, 7)] * 3),
+    kernel=st.sampled_from([(3, 3, 3), (3, 1, 1), (1, 3, 2), (2, 1, 3)]),
+    strides=st.tuples(st.integers(1, 4), *[st.integers(1, 2)] * 2),
+    padding=st.tuples(st.integers(0, 3), *[st.integers(0, 1)] * 2),
+    dilation=st.integers(1, 2),
+)
+def test_a_3d_convolution_is_2d_ones(size, kernel, strides, padding, dilation, judge):
+    y = Twin.input(*size).conv(4, kernel, strides, padding, dilation)
+    results = without_volumes([y.value])
+    assert "CONV3D" not in {value.op for value in in_order(results)}
+    assert_computes(results, [y], judge.target)
+
+
+@examples(100)
+@given(
+    size=st.tuples(st.integers(1, 2), st.integers(1, 4), st.integers(3, 20), st.integers(3, 20)),
+    spread=st.sampled_from([0, 4, 12, 40, 200]),
+    eps=st.sampled_from([1e-4, 0.1, 1000]),
+)
+def test_instance_norm_in_16_bits_is_within_one_level_of_the_result(size, spread, eps):
+    torch.manual_seed(sum(size))
+    q = torch.randn(size) * spread + 60 * torch.randn(*size[:2], 1, 1).clamp(-1, 1)
+    q = q.round().clamp(-128, 127).to(torch.int8)
+    weight, bias = torch.randn(2, size[1])
+    expected = F.instance_norm(q.double(), None, None, weight.double(), bias.double(), eps=eps)
+    (weight, largest_weight), (bias, largest_bias) = map(norms.narrowed, (weight, bias))
+    bounds = largest_weight, largest_bias, float(expected.abs().max())
+    actual = norms.in_levels(q, weight, bias, eps, bounds)
+    # Where the input spans few levels, rounding it has already cost far more than this.
+    share = 1 / 127 if spread != 4 else 0.05
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=share * bounds[2])
