@@ -28,6 +28,9 @@ def lower(model, *inputs, partitioner=None, entry=exir.to_edge_transform_and_low
 
 def quantize(model, *inputs, quantizer):
     quantizer.set_global(int8_config(is_per_channel=True))
+    # Stock exports these patterns anew on each call, which takes seconds. They never match, since
+    # batch norms are folded before calibration.
+    quantizer.SUPPORTED_PATTERNS = [p for p in quantizer.SUPPORTED_PATTERNS if "bn" not in p.name]
     prepared = prepare_pt2e(export(copy.deepcopy(model), *inputs).module(), quantizer)
     prepared(*copy.deepcopy(inputs))
     return convert_pt2e(prepared)

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from core_dimorder._upstream import ASSERT_METADATA
 from core_dimorder.graph import dtype, is_static, is_tensor, operator_of, shape
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
@@ -40,8 +41,6 @@ _SHAPE_READERS = {
     aten.view_as.default: 1,
     aten.reshape_as.default: 1,
 }
-# Export puts one before every `.to()`.
-_ASSERTION = aten._assert_tensor_metadata.default
 
 
 def constant_folding(
@@ -131,7 +130,7 @@ def _may_run(node: Node) -> bool:
     """Whether `node` may be computed now. Backends match quantized weights as they are written."""
     if node.op != "call_function":
         return False
-    if (operator := operator_of(node)) is None or operator is _ASSERTION:
+    if (operator := operator_of(node)) is None or operator is ASSERT_METADATA:
         return True
     name = operator.overloadpacket.__name__
     if operator.namespace != "aten" or "quantize" in name or "empty" in name:
@@ -158,7 +157,7 @@ def _store(node: Node, value: Tensor | None) -> Rewrite:
     assert value is not None
     # The driver erases whatever is replaced and has no reader, so these go as well.
     replacements: dict[Node, Replacement] = {
-        idle: partial(lambda: None) if idle.target is _ASSERTION else idle
+        idle: partial(lambda: None) if idle.target is ASSERT_METADATA else idle
         for idle in _idle_readers_above(node)
     }
     replacements[node] = value.detach().clone(memory_format=torch.contiguous_format)
@@ -170,7 +169,7 @@ def _idle_readers_above(node: Node) -> list[Node]:
     found, seen, pending = [], {node}, [node]
     while pending:
         step = pending.pop()
-        found += [u for u in step.users if u.target in (_ASSERTION, getitem) and not u.users]
+        found += [u for u in step.users if u.target in (ASSERT_METADATA, getitem) and not u.users]
         if step.target not in _SHAPE_READERS:
             pending += [each for each in step.all_input_nodes if each not in seen]
             seen.update(step.all_input_nodes)

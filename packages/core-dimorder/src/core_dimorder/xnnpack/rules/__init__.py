@@ -2,10 +2,19 @@
 
 from core_dimorder.backends.xnnpack import UNSHARE_WEIGHT
 from core_dimorder.movement.norms import INSTANCE_NORM
-from core_dimorder.xnnpack.rules import attention, constants, convolutions, means, moves, upsampling
+from core_dimorder.movement.permutations import FOLD_PERMUTATION
+from core_dimorder.xnnpack.rules import (
+    attention,
+    constants,
+    convolutions,
+    means,
+    moves,
+    softmax,
+    upsampling,
+)
+from core_dimorder.xnnpack.rules.support import where_it_pays
 
-FOR_SPEED = (
-    constants.FOLD,
+_FORMS = (
     constants.BROADCAST,
     moves.IDLE,
     moves.PAD,
@@ -18,16 +27,23 @@ FOR_SPEED = (
     upsampling.UPSAMPLE,
     attention.ATTENTION,
     attention.MATMUL,
-    attention.SOFTMAX,
+    softmax.SOFTMAX,
     convolutions.DEPTHWISE,
     convolutions.NARROW,
+    convolutions.PATCHES,
     means.MEAN,
+    means.CHANNEL_NORM,
     INSTANCE_NORM,
 )
+# A permutation is matched as the model spells it, so it goes before the rules that respell.
+FOR_SPEED = (where_it_pays(FOLD_PERMUTATION), constants.FOLD, *map(where_it_pays, _FORMS))
 # Without these, XNNPACK computes wrong numbers and says nothing.
-FOR_NUMBERS = (UNSHARE_WEIGHT, attention.SOFTMAX_IN_NHWC)
+FOR_NUMBERS = (UNSHARE_WEIGHT, softmax.SOFTMAX_IN_NHWC)
 
 # The partitioner moves integers exactly, so a quantizer needs only the rules that change weights.
 BEFORE_QUANTIZATION = (constants.FOLD_FROZEN,)
 # These also replace trainable parameters, which is right only if the model is not trained again.
-BEFORE_CALIBRATION = (constants.FOLD, upsampling.INTO_CONVOLUTION, convolutions.NARROW)
+BEFORE_CALIBRATION = (
+    constants.FOLD,
+    *map(where_it_pays, (upsampling.INTO_CONVOLUTION, convolutions.NARROW)),
+)

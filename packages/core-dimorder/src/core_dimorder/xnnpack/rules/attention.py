@@ -1,8 +1,7 @@
-"""Attention, matrix products and softmax, without the CPU kernels that stock leaves in them.
+"""Attention and matrix products, without the CPU kernels that stock leaves in them.
 
 scaled_dot_product_attention  ->  bmm, softmax, bmm, with no guard against fully masked rows
 matmul of equal batches       ->  bmm, with no `expand` before it
-softmax over any axis         ->  permute, softmax over the last axis, permute
 """
 
 import math
@@ -13,27 +12,16 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from core_dimorder.graph import arguments, dtype, is_tensor, rank, shape
-from core_dimorder.layout.strides import Layout, declared_layout
+from core_dimorder.graph import arguments, rank, shape
 from core_dimorder.movement.constants import MAX_GROWTH
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
 from core_dimorder.xnnpack.rules.support import (
-    NEED_NHWC,
-    arrives_in_nhwc,
-    at_run_time,
-    is_among_cpu_kernels,
-    name_of,
     obstacle,
-    pixels,
     reshape,
 )
 
 aten = torch.ops.aten
-
-_SOFTMAXES = {aten.softmax.int, aten._softmax.default, aten.special_softmax.default}
-_MAY_START_NHWC = NEED_NHWC | {"convolution", "mean", "prelu", "max", "amax", "instance_norm"}
-_END_NHWC = {"view", "reshape", "linear", "matmul", "scaled_dot_product_attention"}
 
 
 def _stacked(x: Tensor) -> Tensor:
@@ -61,21 +49,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale
     return result if query.dim() == 3 else reshape(result, (*query.shape[:-1], value.shape[-1]))
 
 
-def softmax(x: Tensor, axis: int, from_nhwc: bool) -> Tensor:
-    """`x.softmax(axis)`, as a softmax over the last axis."""
-    order = [*(other for other in range(x.dim()) if other != axis), axis]
-    if order == [0, 2, 3, 1]:
-        result = pixels(x, from_nhwc=from_nhwc).softmax(-1)
-    else:
-        result = over_last_axis(x.permute(order))
-    return result.permute([order.index(other) for other in range(x.dim())])
-
-
-def over_last_axis(x: Tensor) -> Tensor:
-    """In NHWC, XNNPACK would take a softmax over the channels. A reshape ends that layout."""
-    return (reshape(x, x.shape) if x.dim() == 4 else x).softmax(-1)
-
-
 def _have_equal_batches(*operands: Node) -> bool:
     first, *others = operands
     return rank(first) >= 3 and all(
@@ -88,7 +61,6 @@ def _have_equal_batches(*operands: Node) -> bool:
     )
 
 
-@at_run_time
 def _check_matmul(node: Node, context: Context) -> Rewrite | Refusal | None:
     a, b = arguments(node).values()
     if not _have_equal_batches(a, b):
@@ -98,7 +70,6 @@ def _check_matmul(node: Node, context: Context) -> Rewrite | Refusal | None:
     )
 
 
-@at_run_time
 def _check_attention(node: Node, context: Context) -> Rewrite | Refusal | None:
     given = arguments(node)
     query, key, value = given["query"], given["key"], given["value"]
@@ -144,50 +115,5 @@ def _bias(
     return bias.detach().float().contiguous()
 
 
-@at_run_time
-def _check_softmax(node: Node, context: Context) -> Rewrite | Refusal | None:
-    x, axis, result_type = arguments(node).values()
-    if rank(x) == 0 or axis % rank(x) == rank(x) - 1:
-        return None
-    if result_type and result_type != dtype(x):
-        return Refusal("left as it is: it also changes the type")
-    if is_among_cpu_kernels(node):
-        return Refusal("left as it is: its neighbours run on the CPU, so it would add a delegate")
-    return obstacle(node, dynamic=True) or Rewrite(
-        "rewritten as a softmax over the last axis, between two permutes",
-        {node: partial(softmax, x, axis % rank(x), arrives_in_nhwc(x))},
-    )
-
-
-def _check_last_axis(node: Node, context: Context) -> Rewrite | None:
-    x, axis, result_type = arguments(node).values()
-    if rank(x) != 4 or axis % 4 != 3 or (result_type and result_type != dtype(x)):
-        return None
-    if obstacle(node, dynamic=True) or not _may_arrive_in_nhwc(x):
-        return None
-    reason = "given a reshaped operand: in NHWC, XNNPACK would take it over the channels"
-    return Rewrite(reason, {node: partial(over_last_axis, x)})
-
-
-def _may_arrive_in_nhwc(x: Node) -> bool:
-    """Unlike the forecast, this decides on numbers, so it follows every operator of rank 4."""
-    seen, pending = {x}, [x]
-    while pending:
-        node = pending.pop()
-        if (is_tensor(node) and rank(node) != 4) or name_of(node) in _END_NHWC:
-            continue
-        if name_of(node) in _MAY_START_NHWC or (
-            is_tensor(node)
-            and node.op == "placeholder"
-            and declared_layout(node.meta["val"]) is Layout.CHANNELS_LAST
-        ):
-            return True
-        pending += [each for each in node.all_input_nodes if each not in seen]
-        seen.update(node.all_input_nodes)
-    return False
-
-
 ATTENTION = Rule("attention", {aten.scaled_dot_product_attention.default}, _check_attention)
 MATMUL = Rule("matmul", {aten.matmul.default}, _check_matmul)
-SOFTMAX = Rule("softmax", _SOFTMAXES, _check_softmax)
-SOFTMAX_IN_NHWC = Rule("softmax-in-nhwc", _SOFTMAXES, _check_last_axis)

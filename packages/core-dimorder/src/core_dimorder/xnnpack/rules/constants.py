@@ -19,7 +19,6 @@ from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite, Rule
 from core_dimorder.xnnpack.rules.support import (
     arrives_in_nhwc,
-    at_run_time,
     is_wanted_in_nhwc,
     name_of,
     obstacle,
@@ -45,7 +44,6 @@ def _with_reshaped(
     return operator(flat.view(sizes), x) if is_first else operator(x, flat.view(sizes))
 
 
-@at_run_time
 def _check_broadcast(node: Node, context: Context) -> Rewrite | None:
     if len(node.args) != 2 or node.kwargs or not is_tensor(node) or rank(node) != 4:
         return None

@@ -2,6 +2,7 @@
 
 depthwise, above 25 taps     ->  a sum of dilated depthwise convolutions of at most 25 taps
 at most 4 output channels    ->  two rows at a time, as twice the channels, and a permute
+patches of an image          ->  a permute and a linear layer
 """
 
 import math
@@ -17,7 +18,13 @@ from torch.fx import Node
 from core_dimorder.graph import arguments, is_static, rank, shape
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
-from core_dimorder.xnnpack.rules.support import at_run_time, name_of, obstacle
+from core_dimorder.xnnpack.rules.support import (
+    arrives_in_nhwc,
+    is_wanted_in_nhwc,
+    name_of,
+    obstacle,
+    reshape,
+)
 
 aten = torch.ops.aten
 
@@ -31,6 +38,8 @@ _MAX_PIECES = 16
 _NARROW = 4
 # With fewer products for each output, the permute costs more than the wider kernel saves.
 _MIN_DEPTH = 128
+# The permute moves one row of a patch at a time, and is slow on shorter ones.
+_MIN_PATCH = 8
 
 
 @dataclass(frozen=True)
@@ -135,7 +144,6 @@ def depthwise_sum(
     return total
 
 
-@at_run_time
 def _check_depthwise(node: Node, context: Context) -> Rewrite | Refusal | None:
     channels, depth, *window = shape(arguments(node)["weight"])
     if depth != 1 or channels != arguments(node)["groups"] or math.prod(window) <= MAX_TAPS:
@@ -172,7 +180,6 @@ def by_two_rows(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: Pair) -
     return interleaved.reshape(batch, channels // 2, 2 * rows, columns)
 
 
-@at_run_time
 def _check_narrow(node: Node, context: Context) -> Rewrite | Refusal | None:
     channels, depth, *window = shape(arguments(node)["weight"])
     if channels > _NARROW or window[0] < 3 or depth * math.prod(window) < _MIN_DEPTH:
@@ -192,5 +199,37 @@ def _check_narrow(node: Node, context: Context) -> Rewrite | Refusal | None:
     )
 
 
+def by_patches(x: Tensor, matrix: Tensor, bias: Tensor | None, window: Pair) -> Tensor:
+    """`F.conv2d` whose stride is its `window` and divides the image, given its flattened weight."""
+    batch, channels, height, width = x.shape
+    rows, columns = height // window[0], width // window[1]
+    grid = reshape(x, (batch, channels, rows, window[0], columns, window[1]))
+    patches = reshape(grid.permute(0, 2, 4, 1, 3, 5), (batch, rows, columns, matrix.shape[1]))
+    return F.linear(patches, matrix, bias).permute(0, 3, 1, 2)
+
+
+def _check_patches(node: Node, context: Context) -> Rewrite | None:
+    _, depth, *window = shape(arguments(node)["weight"])
+    if depth > _NARROW or min(window) < _MIN_PATCH:
+        return None
+    conv = Convolution.of(node, context)
+    if conv is None or conv.is_quantized or (conv.dilation, conv.groups) != ((1, 1), 1):
+        return None
+    if list(conv.stride) != window or conv.padding != (0, 0) or obstacle(node, dynamic=True):
+        return None
+    sizes = zip(shape(conv.x)[2:], window, strict=True)
+    if not all(isinstance(size, int) and size % taps == 0 for size, taps in sizes):
+        return None
+    # The form reads and writes NCHW, so next to another convolution it would add transposes.
+    if arrives_in_nhwc(conv.x) or is_wanted_in_nhwc(node):
+        return None
+    matrix = conv.weight.flatten(1).contiguous()
+    return Rewrite(
+        "rewritten as a linear layer: a convolution would take its few channels tap by tap",
+        {node: partial(by_patches, conv.x, matrix, conv.bias, conv.stride)},
+    )
+
+
 DEPTHWISE = Rule("large-depthwise", CONVOLUTIONS, _check_depthwise)
 NARROW = Rule("narrow-convolution", CONVOLUTIONS, _check_narrow)
+PATCHES = Rule("patch-embedding", CONVOLUTIONS, _check_patches)

@@ -1,26 +1,29 @@
-"""A mean over height and width that drops its axes, which XNNPACK takes only if they stay.
+"""Means in the forms that XNNPACK takes without leaving NHWC.
 
-x.mean((2, 3))  ->  x.mean((2, 3), keepdim=True).reshape(n, c)
+x.mean((2, 3))                   ->  x.mean((2, 3), keepdim=True).reshape(n, c)
+permute, layer_norm, permute     ->  products, with 1 x 1 convolutions for the means over channels
 """
 
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder.graph import arguments, dtype, rank
+from core_dimorder.graph import arguments, dtype, operand, rank, shape
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
-from core_dimorder.xnnpack.rules.support import arrives_in_nhwc, at_run_time, obstacle, reshape
+from core_dimorder.xnnpack.rules.support import arrives_in_nhwc, obstacle, reshape
+
+aten = torch.ops.aten
 
 
 def global_mean(x: Tensor) -> Tensor:
     return reshape(x.mean((2, 3), keepdim=True), x.shape[:2])
 
 
-@at_run_time
-def _check(node: Node, context: Context) -> Rewrite | Refusal | None:
+def _check_mean(node: Node, context: Context) -> Rewrite | Refusal | None:
     x, axes, keepdim, _ = arguments(node).values()
     if rank(x) != 4 or keepdim or sorted(axis % 4 for axis in axes or ()) != [2, 3]:
         return None
@@ -31,4 +34,39 @@ def _check(node: Node, context: Context) -> Rewrite | Refusal | None:
     )
 
 
-MEAN = Rule("global-mean", {torch.ops.aten.mean.dim}, _check)
+def over_channels(
+    x: Tensor, averages: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tensor
+) -> Tensor:
+    """Layer norm over axis 1. `averages` is a 1 x 1 kernel of 1 / channels, and `eps` its bias."""
+    centred = x - F.conv2d(x, averages)
+    result = centred * F.conv2d(centred * centred, averages, eps).rsqrt()
+    result = result if weight is None else result * weight.view(1, -1, 1, 1)
+    return result if bias is None else result + bias.view(1, -1, 1, 1)
+
+
+def _permutes(node: Node, order: list[int]) -> bool:
+    axes = arguments(node)["dims"] if node.target is aten.permute.default else []
+    return [axis % 4 for axis in axes] == order
+
+
+def _check_layer_norm(node: Node, context: Context) -> Rewrite | Refusal | None:
+    given = arguments(node)
+    before, (after, *others) = given["input"], node.users
+    if others or not (_permutes(before, [0, 2, 3, 1]) and _permutes(after, [0, 3, 1, 2])):
+        return None
+    x, channels = operand(before), shape(node)[-1]
+    if len(given["normalized_shape"]) != 1 or len(before.users) > 1 or not arrives_in_nhwc(x):
+        return None
+    if dtype(node) != torch.float32:
+        return Refusal("left as it is: its squares could overflow in any type but float32")
+    if context.is_written(x, after=node) or not isinstance(channels, int):
+        return None
+    averages, eps = torch.full((1, channels, 1, 1), 1 / channels), torch.tensor([given["eps"]])
+    replacement = partial(over_channels, x, averages, given["weight"], given["bias"], eps)
+    return obstacle(node, dynamic=True) or Rewrite(
+        "rewritten as means and products, with no permutes", {after: replacement}, origin=node
+    )
+
+
+MEAN = Rule("global-mean", {aten.mean.dim}, _check_mean)
+CHANNEL_NORM = Rule("channel-norm", {aten.layer_norm.default}, _check_layer_norm)

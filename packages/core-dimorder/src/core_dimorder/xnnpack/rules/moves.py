@@ -23,8 +23,7 @@ from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
 from core_dimorder.xnnpack.rules.integers import DEQUANTIZE, QUANTIZE, Move, moved_by
 from core_dimorder.xnnpack.rules.support import (
     MAX_CONCAT,
-    at_run_time,
-    is_among_cpu_kernels,
+    isolation,
     obstacle,
     reshape,
 )
@@ -37,8 +36,8 @@ _SHORT_RUN = 16
 
 def moved(node: Node, moves: Mapping[Node, Move], reason: str) -> Rewrite | Refusal:
     """Compute each result of `node` by its move of the first operand."""
-    if is_among_cpu_kernels(node):
-        return Refusal("left as it is: its neighbours run on the CPU, so it would add a delegate")
+    if refusal := isolation(node):
+        return refusal
     replacements: dict[Node, Replacement] = {}
     for result, move in moves.items():
         replacements |= moved_by(result, operand(node), move)
@@ -57,7 +56,6 @@ def _removed(node: Node, context: Context) -> Rewrite | None:
     return Rewrite("removed, since it changes nothing", {node: source})
 
 
-@at_run_time
 def _check_idle(node: Node, context: Context) -> Rewrite | None:
     before, after = shape(operand(node)), shape(node)
     if len(before) != len(after) or obstacle(node, dynamic=True):
@@ -67,7 +65,6 @@ def _check_idle(node: Node, context: Context) -> Rewrite | None:
     return _removed(node, context) if same and not (pad and pad.padded_axes) else None
 
 
-@at_run_time
 def _check_pad(node: Node, context: Context) -> Rewrite | Refusal | None:
     pad = pads.Pad.of(node)
     if pad is None or pad.mode == "constant" or not pad.padded_axes:
@@ -78,7 +75,6 @@ def _check_pad(node: Node, context: Context) -> Rewrite | Refusal | None:
     return obstacle(node) or moved(node, {node: move}, f"{pad} rewritten as slices and concats")
 
 
-@at_run_time
 def _check_roll(node: Node, context: Context) -> Rewrite | Refusal | None:
     given = arguments(node)
     if refusal := obstacle(node):
@@ -105,7 +101,6 @@ def flip(x: Tensor, axes: list[int]) -> Tensor:
     return x
 
 
-@at_run_time
 def _check_flip(node: Node, context: Context) -> Rewrite | Refusal | None:
     if refusal := obstacle(node):
         return refusal
@@ -121,7 +116,6 @@ def _piece(x: Tensor, axis: int, start: int, stop: int, sizes: tuple[int, ...]) 
     return piece if piece is not x and piece.shape == sizes else piece.reshape(sizes)
 
 
-@at_run_time
 def _check_split(node: Node, context: Context) -> Rewrite | Refusal | None:
     if refusal := obstacle(node) or _written(node, context):
         return refusal
@@ -136,7 +130,6 @@ def _check_split(node: Node, context: Context) -> Rewrite | Refusal | None:
     return moved(node, moves, "rewritten as slices")
 
 
-@at_run_time
 def _check_select(node: Node, context: Context) -> Rewrite | Refusal | None:
     x, axis, index = arguments(node).values()
     if refusal := obstacle(node) or _written(node, context):
@@ -148,7 +141,6 @@ def _check_select(node: Node, context: Context) -> Rewrite | Refusal | None:
     return moved(node, {node: move}, "rewritten as a slice and a reshape")
 
 
-@at_run_time
 def _check_unit_axes(node: Node, context: Context) -> Rewrite | Refusal | None:
     sizes = [size if isinstance(size, int) else -1 for size in shape(node)]
     if refusal := obstacle(node, dynamic=sizes.count(-1) <= 1) or _written(node, context):

@@ -4,19 +4,27 @@ The rules run before either, so these are forecasts. A wrong one costs time and 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import wraps
+from dataclasses import replace
 from operator import getitem
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from core_dimorder.graph import dtype, is_static, is_tensor, operator_of, rank, shape
+from core_dimorder._upstream import ASSERT_METADATA, is_control_flow
+from core_dimorder.graph import (
+    all_nodes,
+    dtype,
+    graph_modules,
+    is_static,
+    is_tensor,
+    operator_of,
+    rank,
+    shape,
+)
 from core_dimorder.rules.context import Context
-from core_dimorder.rules.rule import Refusal, Rewrite
-
-Check = Callable[[Node, Context], Rewrite | Refusal | None]
+from core_dimorder.rules.rule import Refusal, Rewrite, Rule
 
 MAX_RANK = 6
 MAX_CONCAT = 5
@@ -30,6 +38,7 @@ _OTHERS = """conv1d conv_transpose1d linear addmm mm bmm matmul scaled_dot_produ
     hardsigmoid permute transpose t view reshape flatten unflatten pixel_shuffle pixel_unshuffle"""
 NEED_NHWC, KEEP_LAYOUT = set(_NEED_NHWC.split()), set(_KEEP_LAYOUT.split())
 DELEGATED = NEED_NHWC | KEEP_LAYOUT | set(_OTHERS.split())
+_CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan")
 # How many nodes a search for a convolution looks at, so that it takes constant time.
 _HORIZON = 32
 
@@ -40,14 +49,34 @@ def name_of(node: Node) -> str:
     return operator.overloadpacket.__name__.removesuffix("_") if operator else ""
 
 
-def at_run_time(check: Check) -> Check:
-    """Pass by what is constant: that is for constant folding, and costs nothing if it is done."""
+def where_it_pays(rule: Rule) -> Rule:
+    """`rule`, passing by the nodes that XNNPACK will never run.
 
-    @wraps(check)
-    def checked(node: Node, context: Context) -> Rewrite | Refusal | None:
-        return None if context.is_constant(node) or not node.users else check(node, context)
+    Those are constants, which are folded, and the bodies of control flow, which stay on the CPU.
+    """
 
-    return checked
+    def check(node: Node, context: Context) -> Rewrite | Refusal | None:
+        if not node.users or context.is_constant(node) or node.graph in _bodies(context):
+            return None
+        return rule.check(node, context)
+
+    return replace(rule, check=check)
+
+
+def _bodies(context: Context) -> set[Graph]:
+    if _bodies not in context.memo:
+        calls = [n for n in all_nodes(context._draft.root) if _is_control_flow(n)]
+        names = [(n.graph.owning_module, n.target) for call in calls for n in call.all_input_nodes]
+        found = [getattr(owner, str(name), None) for owner, name in names]
+        bodies = [each for each in found if isinstance(each, GraphModule)]
+        context.memo[_bodies] = {inner.graph for body in bodies for inner in graph_modules(body)}
+    graphs: set[Graph] = context.memo[_bodies]
+    return graphs
+
+
+def _is_control_flow(node: Node) -> bool:
+    """An autocast or no_grad region is not: lowering inlines it."""
+    return is_control_flow(node) and getattr(node.target, "__name__", "") in _CONTROL_FLOW
 
 
 def obstacle(node: Node, *, dynamic: bool = False, operands: Iterable[Node] = ()) -> Refusal | None:
@@ -68,13 +97,15 @@ def obstacle(node: Node, *, dynamic: bool = False, operands: Iterable[Node] = ()
     return None
 
 
-def is_among_cpu_kernels(node: Node) -> bool:
-    """Whether delegating `node` would add a delegate between kernels that stay on the CPU."""
+def isolation(node: Node) -> Refusal | None:
+    """A refusal if delegating `node` would add a delegate between kernels of the CPU."""
     results = [node] if is_tensor(node) else list(node.users)
     readers = [user for result in results for user in result.users]
     sources = [n.all_input_nodes[0] if n.target is getitem else n for n in node.all_input_nodes]
-    names = {name_of(each) for each in (*sources, *readers)} - {"", "_assert_tensor_metadata"}
-    return bool(names) and not names & DELEGATED
+    names = {name_of(n) for n in (*sources, *readers) if n.target is not ASSERT_METADATA} - {""}
+    if names and not names & DELEGATED:
+        return Refusal("left as it is: its neighbours run on the CPU, so it would add a delegate")
+    return None
 
 
 def arrives_in_nhwc(node: Node) -> bool:

@@ -21,7 +21,7 @@ from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
 from core_dimorder.xnnpack.rules.convolutions import Convolution, Pair
 from core_dimorder.xnnpack.rules.moves import moved
-from core_dimorder.xnnpack.rules.support import arrives_in_nhwc, at_run_time, obstacle, pixels
+from core_dimorder.xnnpack.rules.support import arrives_in_nhwc, obstacle, pixels
 
 aten = torch.ops.aten
 
@@ -79,7 +79,6 @@ def _only_user(node: Node) -> Node:
     return next(iter(node.users)) if len(node.users) == 1 else node
 
 
-@at_run_time
 def _check_before_convolution(node: Node, context: Context) -> Rewrite | None:
     factors = _factors(node)
     if factors is None or factors == (1, 1):
@@ -118,7 +117,6 @@ def _check_before_convolution(node: Node, context: Context) -> Rewrite | None:
     return Rewrite("folded into the convolution after it", {reader: replacement})
 
 
-@at_run_time
 def _check(node: Node, context: Context) -> Rewrite | Refusal | None:
     if (factors := _factors(node)) is None:
         return Refusal(f"left as it is: its factors are not whole numbers up to {_MAX_FACTOR}")

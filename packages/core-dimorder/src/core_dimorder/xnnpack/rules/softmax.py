@@ -1,0 +1,122 @@
+"""A softmax over any axis. XNNPACK has one, over the last axis of its own layout.
+
+over a short axis, with long runs after it  ->  exp(x - max) / sum, with slices for max and sum
+over any other axis but the last            ->  permute, softmax, permute
+over the last axis, after a convolution     ->  reshape, softmax
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from core_dimorder.graph import arguments, dtype, is_static, is_tensor, rank, shape
+from core_dimorder.layout.strides import Layout, declared_layout
+from core_dimorder.movement.slices import cut
+from core_dimorder.rules.context import Context
+from core_dimorder.rules.rule import Refusal, Rewrite, Rule
+from core_dimorder.xnnpack.rules.support import (
+    NEED_NHWC,
+    arrives_in_nhwc,
+    isolation,
+    name_of,
+    obstacle,
+    pixels,
+    reshape,
+)
+
+aten = torch.ops.aten
+
+_SOFTMAXES = {aten.softmax.int, aten._softmax.default, aten.special_softmax.default}
+_MAY_START_NHWC = NEED_NHWC | {"convolution", "mean", "prelu", "max", "amax", "instance_norm"}
+_END_NHWC = {"view", "reshape", "linear", "matmul", "scaled_dot_product_attention"}
+# XNNPACK's softmax makes three calls for each row, which cost more than a short row's arithmetic.
+_SHORT_AXIS = 32
+_LONG_RUN = 1024
+
+
+def by_halves(x: Tensor, axis: int) -> Tensor:
+    """`x.softmax(axis)`, in operators that each run along the elements after that axis."""
+    rows = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+    powers = (rows - _reduced(rows, torch.maximum)).exp()
+    return (powers / _reduced(powers, torch.add)).reshape(x.shape)
+
+
+def _reduced(x: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Axis 1 of `x` combined into one row, one half with the other."""
+    half, odd = divmod(x.shape[1], 2)
+    if half == 0:
+        return x
+    result = _reduced(combine(cut(x, 1, 0, half), cut(x, 1, half, 2 * half)), combine)
+    return combine(result, cut(x, 1, 2 * half, 2 * half + 1)) if odd else result
+
+
+def by_permutes(x: Tensor, axis: int, from_nhwc: bool) -> Tensor:
+    """`x.softmax(axis)`, as a softmax over the last axis."""
+    order = [*(other for other in range(x.dim()) if other != axis), axis]
+    if order == [0, 2, 3, 1]:
+        result = pixels(x, from_nhwc=from_nhwc).softmax(-1)
+    else:
+        result = over_last_axis(x.permute(order))
+    return result.permute([order.index(other) for other in range(x.dim())])
+
+
+def over_last_axis(x: Tensor) -> Tensor:
+    """In NHWC, XNNPACK would take a softmax over the channels. A reshape ends that layout."""
+    return (reshape(x, x.shape) if x.dim() == 4 else x).softmax(-1)
+
+
+def _check(node: Node, context: Context) -> Rewrite | Refusal | None:
+    x, axis, result_type = arguments(node).values()
+    if rank(x) == 0 or (axis := axis % rank(x)) == rank(x) - 1:
+        return None
+    if result_type and result_type != dtype(x):
+        return Refusal("left as it is: it also changes the type")
+    if refusal := obstacle(node, dynamic=True) or isolation(node):
+        return refusal
+    sizes = shape(x)
+    if (
+        is_static(x)
+        and 1 < sizes[axis] <= _SHORT_AXIS
+        and math.prod(sizes[axis + 1 :]) >= _LONG_RUN
+    ):
+        return Rewrite("rewritten as arithmetic on slices", {node: partial(by_halves, x, axis)})
+    return Rewrite(
+        "rewritten as a softmax over the last axis, between two permutes",
+        {node: partial(by_permutes, x, axis, arrives_in_nhwc(x))},
+    )
+
+
+def _check_last_axis(node: Node, context: Context) -> Rewrite | None:
+    x, axis, result_type = arguments(node).values()
+    if rank(x) != 4 or axis % 4 != 3 or (result_type and result_type != dtype(x)):
+        return None
+    if obstacle(node, dynamic=True) or not _may_arrive_in_nhwc(x):
+        return None
+    reason = "given a reshaped operand: in NHWC, XNNPACK would take it over the channels"
+    return Rewrite(reason, {node: partial(over_last_axis, x)})
+
+
+def _may_arrive_in_nhwc(x: Node) -> bool:
+    """Unlike the forecast, this decides on numbers, so it follows every operator of rank 4."""
+    seen, pending = {x}, [x]
+    while pending:
+        node = pending.pop()
+        if (is_tensor(node) and rank(node) != 4) or name_of(node) in _END_NHWC:
+            continue
+        if name_of(node) in _MAY_START_NHWC or (
+            is_tensor(node)
+            and node.op == "placeholder"
+            and declared_layout(node.meta["val"]) is Layout.CHANNELS_LAST
+        ):
+            return True
+        pending += [each for each in node.all_input_nodes if each not in seen]
+        seen.update(node.all_input_nodes)
+    return False
+
+
+SOFTMAX = Rule("softmax", _SOFTMAXES, _check)
+SOFTMAX_IN_NHWC = Rule("softmax-in-nhwc", _SOFTMAXES, _check_last_axis)

@@ -1,0 +1,108 @@
+"""Each form against eager, over seeded shapes. They are plain torch, so nothing is exported."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from core_dimorder.movement import slices
+from core_dimorder.xnnpack.rules import attention, convolutions, means, moves, softmax, upsampling
+
+
+@pytest.fixture(params=range(25))
+def rng(request):
+    torch.manual_seed(request.param)
+    return random.Random(request.param)
+
+
+def tensor(rng, rank=4, least=1, most=7):
+    return torch.randn([rng.randint(least, most) for _ in range(rank)])
+
+
+def pair(rng, least, most):
+    return rng.randint(least, most), rng.randint(least, most)
+
+
+def close(actual, expected):
+    assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_roll_is_exact(rng):
+    x = tensor(rng, 3)
+    axes = [rng.randint(-3, 2) for _ in range(rng.randint(0, 3))]
+    shifts = [rng.randint(-9, 9) for _ in axes or [None]]
+    assert torch.equal(slices.roll(x, shifts, axes), x.roll(shifts, axes))
+
+
+def test_a_flip_is_exact(rng):
+    x = tensor(rng, 3, most=60)
+    axes = rng.sample(range(3), rng.randint(1, 3))
+    assert torch.equal(moves.flip(x, axes), x.flip(axes))
+
+
+def test_upsampling_by_copies_is_exact(rng):
+    x, factors = tensor(rng, most=3), pair(rng, 1, 4)
+    expected = F.interpolate(x, scale_factor=factors)
+    assert torch.equal(upsampling.by_copies(x, factors, rng.random() < 0.5), expected)
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+def test_upsampling_folds_into_a_transposed_convolution(rng, mode):
+    x, factors, window = tensor(rng, least=4), pair(rng, 1, 3), pair(rng, 1, 5)
+    weight, bias = torch.randn(2, x.shape[1], *window), torch.randn(2)
+    limits = map(min, window, factors) if mode == "reflect" else window
+    rows, columns = (rng.randrange(limit) for limit in limits)
+    padded = F.pad(F.interpolate(x, scale_factor=factors), [columns] * 2 + [rows] * 2, mode)
+    if min(padded.shape[2:]) >= max(window):
+        kernel = upsampling.transposed_kernel(weight, factors)
+        arguments = x, kernel, bias, factors, (rows, columns), mode
+        close(upsampling.by_transposed_convolution(*arguments), F.conv2d(padded, weight, bias))
+
+
+def test_a_depthwise_kernel_splits_into_small_ones(rng):
+    weight, bias = torch.randn(3, 1, *pair(rng, 1, 13)), torch.randn(3)
+    x, geometry = torch.randn(2, 3, 27, 30), (pair(rng, 1, 3), pair(rng, 0, 6), pair(rng, 1, 2))
+    kernels = convolutions.split_kernel(weight)
+    assert max(kernel[0].numel() for kernel, _, _ in kernels) <= convolutions.MAX_TAPS
+    expected = F.conv2d(x, weight, bias, *geometry, groups=3)
+    close(convolutions.depthwise_sum(x, kernels, bias, *geometry), expected)
+
+
+def test_two_rows_at_a_time_give_the_same_rows(rng):
+    weight, padding = torch.randn(rng.randint(1, 4), 2, *pair(rng, 3, 6)), pair(rng, 0, 3)
+    x = torch.randn(2, 2, weight.shape[2] + 2 * rng.randint(0, 3) + 1, 7)
+    actual = convolutions.by_two_rows(x, convolutions.two_row_kernel(weight), None, padding)
+    close(actual, F.conv2d(x, weight, padding=padding))
+
+
+def test_patches_go_through_a_linear_layer(rng):
+    window = pair(rng, 1, 5)
+    x, weight = torch.randn(2, 3, 2 * window[0], 3 * window[1]), torch.randn(4, 3, *window)
+    actual = convolutions.by_patches(x, weight.flatten(1), None, window)
+    close(actual, F.conv2d(x, weight, stride=window))
+
+
+def test_a_softmax_holds_on_large_and_infinite_logits(rng):
+    x, axis = 100 * tensor(rng, least=2, most=11)[: rng.randint(1, 2)], rng.randint(1, 3)
+    x[0, 0, 0, 0] = -torch.inf
+    close(softmax.by_halves(x, axis), x.softmax(axis))
+    close(softmax.by_permutes(x, axis, from_nhwc=True), x.softmax(axis))
+
+
+def test_attention_needs_no_guard(rng):
+    batch = tensor(rng, rng.randint(1, 3), most=3).shape
+    query, key, value = (torch.randn(*batch, *sizes) for sizes in [(3, 4), (5, 4), (5, 2)])
+    bias = rng.choice([None, torch.randn(3, 5)])
+    expected = F.scaled_dot_product_attention(query, key, value, bias, scale=0.3)
+    close(attention.attend(query, key, value, bias, 0.3), expected)
+
+
+def test_a_layer_norm_over_channels_needs_no_permute(rng):
+    x = tensor(rng, least=2) + 10
+    channels = x.shape[1]
+    weight, bias = torch.randn(2, channels)
+    expected = F.layer_norm(x.movedim(1, 3), [channels], weight, bias, 0.1).movedim(3, 1)
+    averages = torch.full((1, channels, 1, 1), 1 / channels)
+    close(means.over_channels(x, averages, weight, bias, torch.tensor([0.1])), expected)

@@ -1,0 +1,215 @@
+"""What each of XNNPACK's rules rewrites, where that then runs, and what it leaves alone."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from dimorder_harness import NHWC, Calls, export, last, note_if_stock_works
+from torch import nn
+from torch.export import Dim
+from xnnpack_lowering import (
+    StockPartitioner,
+    StockQuantizer,
+    error,
+    lower,
+    quantize,
+    rewrites,
+)
+
+import core_dimorder
+from core_dimorder.xnnpack import XnnpackPartitioner, XNNPACKQuantizer
+
+attend = F.scaled_dot_product_attention
+upsample = partial(F.interpolate, scale_factor=2)
+
+
+def shuffle(x):
+    return x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def blur(x):
+    bell = torch.arange(-1.0, 2).square().neg().softmax(0)
+    return F.conv2d(x, bell.outer(bell).expand(4, 1, 3, 3).to(x), groups=4)
+
+
+def channel_norm(norm, x):
+    return norm(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def causal(x):
+    return attend(x, x, x, torch.ones(6, 6, dtype=torch.bool).tril())
+
+
+torch.manual_seed(0)
+# Each case takes 4 channels from a convolution, and gives 4 to another. Its rule comes first.
+CASES = {
+    "pad reflect": Calls(lambda x: F.pad(x, (3, 2, 0, 1), "reflect")),
+    "pad replicate": Calls(lambda x: F.pad(x, (0, 3, 1, -1), "replicate")),
+    "pad circular": Calls(lambda x: F.pad(x, (1, 1, 0, 0), "circular")),
+    "roll": Calls(lambda x: x.roll((1, -2), (2, 3))),
+    "flip": Calls(lambda x: x.flip(3)),
+    "split chunk": Calls(lambda x: torch.maximum(*x.chunk(2, 2))),
+    "split unbind": Calls(lambda x: torch.sub(*x.unflatten(2, (2, 3)).unbind(2))),
+    "select": Calls(lambda x: x.unflatten(3, (2, 4))[:, :, :, -1]),
+    "unit-axes": Calls(lambda x: x.unsqueeze(1).tanh().squeeze(1)),
+    "idle": Calls(lambda x: x.expand(-1, 4, 6, 8)),
+    "fold-permutation": Calls(shuffle),
+    "fold-constants": Calls(blur),
+    "broadcast-in-nhwc": Calls(lambda x: x * 0.1),
+    "upsampling": Calls(lambda x: F.max_pool2d(upsample(x), 3, 1)),
+    "fold-upsampling": nn.Sequential(
+        nn.Upsample(scale_factor=2), nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect")
+    ),
+    "attention": Calls(lambda x: attend(x, x, x)),
+    "attention with a constant mask": Calls(causal),
+    "matmul": Calls(lambda x: x @ x.mT),
+    "softmax over channels": Calls(lambda x: x.softmax(1)),
+    "softmax over rows": Calls(lambda x: x.softmax(2)),
+    "softmax by slices": Calls(lambda x: F.interpolate(x, (32, 32), mode="bilinear").softmax(1)),
+    "large-depthwise": nn.Conv2d(4, 4, 7, padding=3, groups=4),
+    "narrow-convolution": nn.Conv2d(4, 4, 7, padding=3),
+    "global-mean": Calls(lambda x: x.mean((2, 3)).view(-1, 4, 1, 1)),
+    "channel-norm": Calls(channel_norm, nn.LayerNorm(4)),
+    "instance-norm": nn.InstanceNorm2d(4, affine=True),
+}
+X = torch.randn(1, 3, 6, 8)
+
+
+def between_convolutions(*names):
+    torch.manual_seed(0)
+    cases = [copy.deepcopy(CASES[name]) for name in names]
+    return nn.Sequential(nn.Conv2d(3, 4, 1), *cases, nn.Conv2d(4, 2, 1)).eval()
+
+
+def rewrite(model, *inputs, **options):
+    return XnnpackPartitioner().rewrite(export(model, *inputs, **options))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_rule_keeps_the_numbers_and_has_nothing_to_do_the_second_time(name):
+    model = between_convolutions(name)
+    program, findings = rewrite(model, X)
+    assert name.split()[0] in rewrites(findings)
+    assert error(program.module(), model, X) < 1e-5
+    assert not rewrites(XnnpackPartitioner().rewrite(program)[1])
+
+
+def test_all_the_forms_are_delegated_and_right():
+    """One lowering for all of them, since each has a fixed cost. The sweep takes them singly."""
+    parts = [copy.deepcopy(case) for case in CASES.values()]
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 1), Calls(lambda *given: [-part(given[-1]) for part in given[:-1]], *parts)
+    ).eval()
+    pte = lower(model, X)
+    assert (pte.delegates, pte.kernels) == (1, [])
+    assert error(pte.load(), model, X) < 1e-5
+
+
+@pytest.mark.parametrize("quantizer", [XNNPACKQuantizer, StockQuantizer])
+def test_int8_values_are_moved_exactly(quantizer):
+    model = quantize(between_convolutions("pad circular"), X, quantizer=quantizer())
+    pte = lower(model, X)
+    assert (pte.delegates, pte.kernels) == (1, [])
+    assert error(pte.load(), model, X) < 1e-6
+
+
+def test_channels_last_is_kept_by_our_entry_point():
+    model = last(between_convolutions("pad circular"))
+    pte = lower(model, last(X), entry=core_dimorder.to_edge_transform_and_lower)
+    assert (pte.delegates, pte.kernels, pte.dim_orders("outputs")) == (1, [], [NHWC])
+    assert error(pte.load(), model, X) < 1e-5
+
+
+def test_dynamic_sizes_get_the_forms_that_need_no_slices():
+    model = between_convolutions("large-depthwise", "roll", "softmax over channels")
+    pte = lower(model, X, dynamic_shapes=[{2: Dim("height", min=4, max=12)}])
+    assert rewrites(pte.findings) == {"large-depthwise", "softmax"}
+    assert any("needs static sizes" in finding.reason for finding in pte.findings)
+    run = pte.load()
+    assert all(error(run, model, torch.randn(1, 3, height, 8)) < 1e-5 for height in (12, 5))
+
+
+def test_a_softmax_over_the_width_is_not_taken_over_the_channels():
+    model = Calls(lambda conv, x: conv(x).softmax(-1), nn.Conv2d(3, 4, 1))
+    assert error(lower(model, X).load(), model, X) < 1e-5
+    note_if_stock_works(model, X, target="xnnpack")
+
+
+def written_view(x):
+    x = x + 1
+    x[0].mul_(2)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (Calls(lambda x: x.long().roll(1, 3) + 1), "does not take torch.int64"),
+        (Calls(lambda x: x.cumsum(1).roll(1, 3).cumsum(2)), "would add a delegate"),
+        (Calls(written_view), "written in place"),
+        (Calls(lambda x: attend(x, x, x, x[..., :6] > 0)), "mask is known only at run time"),
+        (
+            Calls(lambda m, x: attend(x, x, x, m), torch.ones(6, 6).tril(-1) > 0),
+            "hides a whole row",
+        ),
+        (Calls(lambda x: attend(x, x, x, dropout_p=0.5)), "dropout"),
+        (Calls(lambda x: attend(x, x[:, :1], x[:, :1], enable_gqa=True)), "different batches"),
+        (Calls(lambda x: x.softmax(1, torch.float64)), "changes the type"),
+        (Calls(lambda x: F.interpolate(x, scale_factor=1.5)), "not whole numbers"),
+        (Calls(lambda x: F.conv2d(x, x.view(3, 1, 6, 8), groups=3)), "constant weights"),
+        (nn.Conv2d(3, 3, (8, 9), padding=4), "odd number of rows"),
+    ],
+)
+def test_a_refusal_gives_its_reason(model, reason):
+    _, findings = rewrite(model, X)
+    assert not rewrites(findings)
+    assert [finding.kind for finding in findings if reason in finding.reason] == ["refused"]
+
+
+def test_an_ordinary_model_is_left_as_it_is():
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 5, 1, 2, groups=8)),
+        *(nn.ZeroPad2d(1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2), nn.Softmax(1)),
+    )
+    assert rewrite(model, X)[1] == []
+
+
+def test_the_bodies_of_control_flow_are_left_since_they_stay_on_the_cpu():
+    model = Calls(lambda x: torch.cond(x.sum() > 0, lambda: (x + 1).roll(1, 3), lambda: x.sin()))
+    assert rewrite(model, X)[1] == []
+
+
+def test_an_upsampling_with_two_readers_is_not_folded():
+    model = Calls(lambda conv, x: conv(up := upsample(x)) + up, nn.Conv2d(3, 3, 3, padding=1))
+    assert rewrites(rewrite(model, X)[1]) == {"upsampling"}
+
+
+def test_an_image_is_cut_into_patches_for_a_linear_layer():
+    model, x = nn.Conv2d(3, 8, 8, 8), torch.randn(2, 3, 16, 8)
+    pte = lower(model, x)
+    assert (rewrites(pte.findings), pte.kernels) == ({"patch-embedding"}, [])
+    assert error(pte.load(), model, x) < 1e-5
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("mode", ["fp32", "fp16", "int8", "dynamic"])
+def test_each_form_is_no_worse_than_stock(mode, name):
+    model, x, options = between_convolutions(name), X, {}
+    if mode == "fp16":
+        model, x = model.half(), x.half()
+    if mode == "dynamic":
+        x, options = torch.cat([x, -x]), {"dynamic_shapes": [{0: Dim("batch", max=4)}]}
+    sides = [(None, XNNPACKQuantizer()), (StockPartitioner(), StockQuantizer())]
+    models = [quantize(model, x, quantizer=q) if mode == "int8" else model for _, q in sides]
+    ours, stock = (
+        lower(ready, x, partitioner=partitioner, **options)
+        for ready, (partitioner, _) in zip(models, sides, strict=True)
+    )
+    assert ours.delegates <= stock.delegates
+    assert len(ours.kernels) <= len(stock.kernels)
+    x = torch.cat([x, x[:1]]) if mode == "dynamic" else x
+    slack = {"fp16": 2e-3, "int8": 5e-3}.get(mode, 1e-5)
+    assert error(ours.load(), model, x) <= 1.25 * error(stock.load(), model, x) + slack
