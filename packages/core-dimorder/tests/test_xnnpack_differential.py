@@ -73,6 +73,12 @@ MODES = ("fp32", "int8", "fp16", "dynamic", "channels_last", "channels_last on s
 SLACK = {"int8": 0.05, "fp16": 0.01}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _warm_backend():
+    """XNNPACK traces its patterns on first use. Done here, that is not repeated in each fork."""
+    lower(torch.nn.ReLU(), torch.ones(1))
+
+
 def compare(seed):
     mode = MODES[seed % len(MODES)]
     dtypes = {"fp16": [torch.float16], "fp32": [torch.float32] * 4 + [torch.int32]}
@@ -85,10 +91,10 @@ def compare(seed):
         inputs = tuple(map(last, inputs))
     runs = [inputs]
     if mode == "dynamic":
-        inputs = tuple(torch.cat([x, x * 0.5]) for x in inputs)
+        inputs = tuple(torch.cat([x, x * 0.5, -x])[:3] for x in inputs)
         model.constant = model.constant[:1].clone()
         options["dynamic_shapes"] = [{0: torch.export.Dim.AUTO(max=4)}] * 2
-        runs = [inputs]
+        runs = [inputs, tuple(x[:2] for x in inputs)]
 
     def lowered(partitioner, quantizer):
         ready = quantize(model, *inputs, quantizer=quantizer) if mode == "int8" else model

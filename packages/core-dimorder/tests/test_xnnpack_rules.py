@@ -115,6 +115,17 @@ def test_int8_values_are_moved_exactly(quantizer):
     assert error(pte.load(), model, X) < 1e-6
 
 
+def test_forms_in_two_layouts_can_read_one_quantized_value():
+    def readers(conv, x):
+        y = conv(x)
+        return y.roll(1, 3).tanh(), y.softmax(1)
+
+    model = quantize(Calls(readers, nn.Conv2d(3, 4, 1)), X, quantizer=StockQuantizer())
+    pte = lower(model, X)
+    assert pte.kernels == []
+    assert error(pte.load(), model, X) < 1e-5
+
+
 def test_channels_last_is_kept_by_our_entry_point():
     model = last(between_convolutions("pad circular"))
     pte = lower(model, last(X), entry=core_dimorder.to_edge_transform_and_lower)

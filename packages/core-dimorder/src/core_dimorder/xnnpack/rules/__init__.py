@@ -12,6 +12,7 @@ from core_dimorder.xnnpack.rules import (
     softmax,
     upsampling,
 )
+from core_dimorder.xnnpack.rules.integers import unsharing
 from core_dimorder.xnnpack.rules.support import where_it_pays
 
 _FORMS = (
@@ -36,9 +37,13 @@ _FORMS = (
     INSTANCE_NORM,
 )
 # A permutation is matched as the model spells it, so it goes before the rules that respell.
-FOR_SPEED = (where_it_pays(FOLD_PERMUTATION), constants.FOLD, *map(where_it_pays, _FORMS))
+FOR_SPEED = (
+    where_it_pays(FOLD_PERMUTATION),
+    constants.FOLD,
+    *(where_it_pays(unsharing(rule)) for rule in _FORMS),
+)
 # Without these, XNNPACK computes wrong numbers and says nothing.
-FOR_NUMBERS = (UNSHARE_WEIGHT, softmax.SOFTMAX_IN_NHWC)
+FOR_NUMBERS = (UNSHARE_WEIGHT, unsharing(softmax.SOFTMAX_IN_NHWC))
 
 # The partitioner moves integers exactly, so a quantizer needs only the rules that change weights.
 BEFORE_QUANTIZATION = (constants.FOLD_FROZEN,)

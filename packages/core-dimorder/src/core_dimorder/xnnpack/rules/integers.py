@@ -7,6 +7,7 @@ own, with equal parameters. Moving commutes with quantizing, so the result is ex
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,12 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Defines the quantized operators.
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
 
-from core_dimorder.graph import arguments, operand
-from core_dimorder.rules.rule import Replacement
+from core_dimorder.graph import arguments, operand, operator_of
+from core_dimorder.rules.context import Context
+from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
 
 Move = Callable[[Tensor], Tensor]
 
@@ -25,6 +28,32 @@ QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
 DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 
 _STEPS = {torch.cat, torch.ops.aten.slice.Tensor, Tensor.reshape, Tensor.permute}
+
+
+def unsharing(rule: Rule) -> Rule:
+    """`rule`, after giving a node that it would rewrite its own copy of a shared dequantize.
+
+    When one reader of a dequantize needs another layout, XNNPACK transposes it for all of them.
+    """
+
+    def check(node: Node, context: Context) -> Rewrite | Refusal | None:
+        answer = rule.check(node, context)
+        shared = [n for n in node.all_input_nodes if n.target is DEQUANTIZE and len(n.users) > 1]
+        shared = [each for each in shared if not context.is_constant(each)]
+        if not (shared and isinstance(answer, Rewrite)) or context.is_written(shared[0]):
+            return answer
+        source, readers = shared[0], node.all_input_nodes
+
+        def again(*values: Tensor) -> object:
+            given = dict(zip(readers, values, strict=True))
+            given[source] = DEQUANTIZE(given[source], *source.args[1:], **source.kwargs)
+            args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
+            return operator_of(node)(*args, **kwargs)
+
+        operands = [operand(each) if each is source else each for each in readers]
+        return Rewrite("given a dequantize of its own", {node: partial(again, *operands)})
+
+    return replace(rule, check=check)
 
 
 def moved_by(result: Node, source: Node, move: Move) -> dict[Node, Replacement]:
