@@ -52,7 +52,9 @@ def run_all_rows(shape):
     inputs = (*floats, *integers, last(torch.rand(shape) > 0.5))
     model = Calls(lambda *operands: [call_row(row, *operands) for row in ROWS])
     config = EdgeCompileConfig(preserve_ops=[aten.logit.default, aten.elu.default])
-    edge = to_edge_transform_and_lower(export(model, *inputs), compile_config=config)
+    # Eager makes the result of `pow.Scalar` contiguous, so a fixed output would take a copy.
+    program = export(model, *inputs)
+    edge = to_edge_transform_and_lower(program, compile_config=config, free_outputs=True)
     producers = [node.target for node in edge.exported_program().graph.output_node().args[0]]
     pte = Pte(edge)
     return pte, producers, pte.load()(*inputs), model(*inputs)

@@ -330,3 +330,14 @@ def test_a_layer_in_a_sequential_is_placed_by_its_module_path():
     program = export(nn.Sequential(nn.Tanh(), nn.ReLU()), (torch.ones(3),))
     _, (finding,) = apply_rules(program, [rule_for(aten.relu, lambda *_: Refusal("no"))])
     assert str(finding) == "1  aten.relu.default\n  no"
+
+
+def test_a_rule_can_tell_a_branch_from_an_autocast_region():
+    def forward(m, x):
+        with torch.autocast("cpu", enabled=False):
+            x = -x
+        return torch.cond(x.sum() > 0, lambda t: -t, lambda t: t.clone(), (x,))
+
+    rule = rule_for(aten.neg, lambda node, context: Refusal(str(context.in_control_flow(node))))
+    _, findings = apply_rules(export(Calls(forward), (torch.ones(3),)), [rule])
+    assert [finding.reason for finding in findings] == ["False", "True"]

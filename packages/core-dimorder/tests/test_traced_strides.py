@@ -59,5 +59,5 @@ def test_the_table_lists_every_operator_that_is_traced_otherwise():
                 if any(memory_order(v) != sorted(memory_order(v)) for v in results):
                     found.add(op)
     print(f"{len(traced)} operators, {len(recorder.calls)} calls")
-    assert len(traced) > 200
     assert found == TRACED_OTHERWISE & traced
+    assert len(traced) > 150

@@ -14,6 +14,7 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.program._program import lift_constant_tensor_pass
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.export import ExportedProgram
@@ -27,6 +28,7 @@ _aten = torch.ops.aten
 
 ASSERT_METADATA = _aten._assert_tensor_metadata.default
 PAD_ENUM, PAD_CIRCULAR = _aten._pad_enum.default, _aten._pad_circular.default
+REGIONS = (wrap_with_autocast, wrap_with_set_grad_enabled)
 # Reshapes that share their operand's memory.
 HIDDEN_VIEWS = (_aten._unsafe_view.default, _aten._reshape_alias.default)
 TO_COPY = edge.aten._to_copy.default

@@ -5,6 +5,8 @@ from typing import Any, cast
 
 from torch.fx import Graph, GraphModule, Node
 
+from core_dimorder._upstream import REGIONS
+
 
 def graph_modules(root: GraphModule) -> Iterator[GraphModule]:
     """`root`, and the subgraphs of its control flow and autocast regions at any depth."""
@@ -13,6 +15,15 @@ def graph_modules(root: GraphModule) -> Iterator[GraphModule]:
         child = getattr(root, name, None)
         if isinstance(child, GraphModule):
             yield from graph_modules(child)
+
+
+def inlined_graphs(root: GraphModule) -> Iterator[Graph]:
+    """The graph of `root`, and the regions in it that ExecuTorch inlines before it partitions."""
+    yield root.graph
+    for name in root.graph.find_nodes(op="get_attr"):
+        body = getattr(root, name.target, None)
+        if isinstance(body, GraphModule) and any(user.target in REGIONS for user in name.users):
+            yield from inlined_graphs(body)
 
 
 def all_nodes(root: GraphModule) -> Iterator[Node]:

@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from core_dimorder.graph import aliasing, all_nodes, operator_of
 from core_dimorder.graph.drafts import Draft, ProgramDraft
+from core_dimorder.graph.walk import inlined_graphs
 
 
 class Context:
@@ -37,6 +38,11 @@ class Context:
     def is_written(self, node: Node, after: Node | None = None) -> bool:
         """Whether `node`'s memory is written in place, at all or `after` a given node."""
         return self._has_writes and aliasing.is_written(node, after)
+
+    def in_control_flow(self, node: Node) -> bool:
+        """Whether `node` is in a branch or a loop. An autocast or `no_grad` region is neither."""
+        root = self._draft.root
+        return node.graph is not root.graph and node.graph not in inlined_graphs(root)
 
     def stored(self, node: Node) -> Tensor | None:
         """The weight, buffer or literal that `node` itself reads, if it is constant."""

@@ -95,7 +95,9 @@ class _Driver:
         return []
 
     def _rewrite(self, node: Node, rule: Rule, rewrite: Rewrite) -> list[Node]:
-        finding = Finding.at(node, rule=rule.name, kind="rewritten", reason=rewrite.reason)
+        finding = Finding.at(
+            node, rule=rule.name, kind="rewritten", reason=rewrite.reason, cycles=rewrite.cycles
+        )
         if len(self._rewrites) >= self._budget:
             raise RuntimeError(f"Rule {rule.name!r} never stops rewriting:\n{finding}")
         self._rewrites.append(finding)

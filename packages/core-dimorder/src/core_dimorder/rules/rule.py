@@ -36,6 +36,8 @@ class Rewrite:
     replacements: Mapping[Node, Replacement]
     constants: Mapping[tuple[Node, Node], Tensor] = field(default_factory=dict)
     origin: Node | None = None
+    #: The cycles that this saves, as the backend's compiler estimates them.
+    cycles: int | None = None
 
 
 @dataclass(frozen=True)
