@@ -93,7 +93,7 @@ def _layout_advice(result: Result, steps: Sequence[Timed]) -> list[str]:
     inside = [step for step in steps if step.delegated]
     before = itertools.takewhile(lambda step: not step.operator.startswith("Conv"), inside)
     leading = list(before)
-    spent = sum(step.ms for step in leading if step.operator.startswith("Transpose"))
+    spent = sum(step.ms for step in leading if step.moves_data and "Transpose" in step.operator)
     share = spent / (sum(step.ms for step in steps) or 1)
     if share < _WORTH_A_FLAG or len(leading) == len(inside):
         return []

@@ -36,7 +36,7 @@ LIMITS = {
     "quantized": Limits(largest=math.inf, typical=0.5, rounding=0.0, ties=0.5),
 }
 # Noise that is measured on few values varies from one rounding to the next.
-_DEVIATIONS = 6
+_DEVIATIONS, _MANY = 6, 32
 # The worst value, and the worst slice, stray further than the average does.
 _PEAK, _SLICE = 2.0, 2.5
 # A part that varies by less than this share of 1, or of a smaller whole, is nearly constant.
@@ -81,7 +81,20 @@ def beyond_limits(x: Tensor, y: Tensor, limits: Limits, noise: Noise | None) -> 
         # A part is named only if the rest is right.
         if fault and not (overall and _beyond(x.where(~mask, y), y, whole, limits, noise)):
             return f"{name} {fault}"
-    return _worst_slice(x, y, whole, limits, noise) or overall
+    return (
+        _worst_slice(x, y, whole, limits, noise)
+        or overall
+        or _on_average(x, y, whole, limits, noise)
+    )
+
+
+def _on_average(x: Tensor, y: Tensor, whole: Scale, limits: Limits, noise: Noise | None) -> str:
+    """Over the samples, noise averages out, and much of a fault does not."""
+    if noise is None or y[0].numel() < _MANY:
+        return ""
+    mean = Noise(noise.exact.mean(0), [error.mean(0) for error in noise.errors])
+    fault = _beyond(x.mean(0), y.mean(0), whole, limits, mean)
+    return fault and f"averaged over the samples {fault}"
 
 
 def _scale_of_part(values: Tensor, samples: int, whole: Scale, limits: Limits) -> Scale | None:

@@ -29,7 +29,7 @@ _FEWEST_CLASSES = 5
 def meanings(program: ExportedProgram) -> list[Meaning]:
     """One for each flat output."""
     nodes = {node.name: node for node in program.graph.nodes}
-    outputs = (nodes.get(name) for name in program.graph_signature.user_outputs)  # type: ignore[arg-type]
+    outputs = (nodes.get(name) for name in program.graph_signature.user_outputs)
     return [_meaning(node) if node else "values" for node in outputs]
 
 

@@ -4,6 +4,7 @@ A fixed limit must allow for the noisiest network, and then hides faults in all 
 """
 
 import copy
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -22,22 +23,30 @@ _DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"
 _GRIDS = (0.93, 0.965, 1.03, 1.055, 1.08)
 
 
-def unrounded(quantized: GraphModule, calls: Sequence[Call]) -> list[Observed]:
-    """With quantized weights and clipped activations, but no rounding of the activations."""
-    return observe(_on_grid(quantized, None), calls)
+def in_int8(
+    quantized: GraphModule, calls: Sequence[Call]
+) -> tuple[list[Observed] | None, list[list[Observed]]]:
+    """A run whose activations are clipped but not rounded, and one for each other grid."""
+    runs = _observe_each([_on_grid(quantized, grid) for grid in (None, *_GRIDS)], calls)
+    return (runs[0], runs[1:]) if runs else (None, [])
 
 
-def regridded(quantized: GraphModule, calls: Sequence[Call]) -> list[list[Observed]]:
-    return [observe(_on_grid(quantized, grid), calls) for grid in _GRIDS]
-
-
-def in_half(module: GraphModule, calls: Sequence[Call]) -> list[Observed]:
-    """With the operands and the result of every operator rounded to fp16."""
+def in_half(module: GraphModule, calls: Sequence[Call]) -> list[list[Observed]]:
+    """A run with the operands and the result of every operator rounded to fp16."""
     graph = copy.deepcopy(module.graph)
     for node in graph.nodes:
         if _gives_new_tensors(node):
             node.target = _named(partial(_call_in_half, node.target), node)
-    return observe(GraphModule(module, graph), calls)
+    return _observe_each([GraphModule(module, graph)], calls)
+
+
+def _observe_each(modules: Sequence[GraphModule], calls: Sequence[Call]) -> list[list[Observed]]:
+    try:
+        return [observe(module, calls) for module in modules]
+    except (RuntimeError, IndexError):
+        # Another rounding may move an index out of range. The wide limits then stay.
+        traceback.print_exc()
+        return []
 
 
 def _on_grid(quantized: GraphModule, grid: float | None) -> GraphModule:
@@ -57,7 +66,14 @@ def _on_grid(quantized: GraphModule, grid: float | None) -> GraphModule:
 
 
 def _quantize(
-    grid: float | None, x: Tensor, scale: Any, zero_point: Any, low: int, high: int, *_: Any
+    grid: float | None,
+    x: Tensor,
+    scale: Any,
+    zero_point: Any,
+    low: int,
+    high: int,
+    *_: Any,
+    **__: Any,
 ) -> Tensor:
     steps = x / scale
     if grid is not None:

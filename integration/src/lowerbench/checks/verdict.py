@@ -81,12 +81,11 @@ def judge(
         # A device's own fp16 kernels may round more than can be foreseen here.
         rounded = []
         if precision == "fp16" and is_emulated:
-            rounded = [rounding.in_half(subject.program.module(check_guards=False), calls)]
+            rounded = rounding.in_half(subject.program.module(check_guards=False), calls)
         near = eager = _compare(subject, actual, subject.eager, precision, tolerance, None, rounded)
         faults = [("eager", "", near.fault)]
     else:
-        exact = rounding.unrounded(quantized.module, quantized.calls)
-        others = rounding.regridded(quantized.module, quantized.calls)
+        exact, others = rounding.in_int8(quantized.module, quantized.calls)
         near = _compare(subject, actual, quantized.observed, "int8", tolerance, exact, others)
         faults = [("quantized module", "against the quantized module, ", near.fault)]
         eager = Verdict(Difference(), "")
@@ -154,7 +153,8 @@ def _compare(
         return Verdict(Difference(), f"{len(actual[0].outputs)} outputs, not {outputs}")
     written = sorted({position for seen in (*actual, *expected) for position in seen.written})
     names = [f"output {n}" for n in range(outputs)] + [f"written input {n}" for n in written]
-    kinds: list[Meaning] = [*meanings(subject.program), *["values"] * len(names)]
+    kinds: list[Meaning] = meanings(subject.program)
+    kinds += ["values" for _ in names[len(kinds) :]]
 
     def rows(run: Sequence[Observed], group: slice) -> Outputs:
         return [

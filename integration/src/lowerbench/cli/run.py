@@ -96,7 +96,9 @@ def execute(options: Namespace) -> int:
         outcome = recorder.record(jobs, settings, options.output, options.arguments, recorder.say)
     report = outcome.report
     if report.results:
-        terminal.show([report], report.misses, folder=options.output, verbose=options.verbose)
+        terminal.show(
+            [report], report.misses, settings.thresholds, options.output, verbose=options.verbose
+        )
     for rejection in dict.fromkeys(outcome.rejections):
         complain(f"error: {rejection}")
     if outcome.stopped:

@@ -44,7 +44,7 @@ def execute(options: Namespace) -> int:
     if form == "terminal":
         if options.output:
             raise BadInputError("-o writes markdown, html or matrix. Redirect the terminal's.")
-        terminal.show(reports, misses, verbose=options.verbose)
+        terminal.show(reports, misses, thresholds, verbose=options.verbose)
     else:
         render = {"html": page.render, "markdown": markdown.render, "matrix": markdown.matrix}[form]
         content = render(reports).encode()

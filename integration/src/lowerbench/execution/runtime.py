@@ -100,4 +100,16 @@ def try_loading(pte: bytes, threads: int) -> None:
 
 def execute(pte: bytes, threads: int, calls: Sequence[Sequence[Any]]) -> list[list[Any]]:
     method = Method(pte, threads)
-    return [method(arguments) for arguments in calls]
+    outputs = []
+    for arguments in calls:
+        try:
+            outputs.append(method(arguments))
+        except NativeError as error:
+            if (shapes := _shapes(arguments)) == _shapes(calls[0]):
+                raise
+            raise NativeError(f"{error}, at input shape {shapes}") from error
+    return outputs
+
+
+def _shapes(arguments: Sequence[Any]) -> str:
+    return ", ".join(str(list(x.shape)) for x in arguments if isinstance(x, Tensor))

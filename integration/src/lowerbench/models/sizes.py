@@ -62,7 +62,7 @@ def export_like(program: ExportedProgram, module: nn.Module, example: Call) -> E
     return torch.export.export(module, *example, dynamic_shapes=shapes)
 
 
-def _traced_inputs(program: ExportedProgram) -> list[Tensor]:
+def _traced_inputs(program: ExportedProgram) -> list[Any]:
     return [
         node.meta["val"]
         for node in program.graph.find_nodes(op="placeholder")

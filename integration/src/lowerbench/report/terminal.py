@@ -14,7 +14,8 @@ from lowerbench.errors import printable
 from lowerbench.report import wording
 from lowerbench.report.cells import Cell, arrange
 from lowerbench.report.format import Report, Result
-from lowerbench.report.verdicts import Change
+from lowerbench.report.verdicts import Change, as_flags
+from lowerbench.settings import Thresholds
 
 WIDTH = 100
 _COLOURS = {"ok": "green", "unverified": "yellow"}
@@ -26,7 +27,12 @@ _DETAILED_CELLS = 12
 
 
 def show(
-    reports: Sequence[Report], misses: Sequence[str], folder: Path | None = None, *, verbose: bool
+    reports: Sequence[Report],
+    misses: Sequence[str],
+    thresholds: Thresholds,
+    folder: Path | None = None,
+    *,
+    verbose: bool,
 ) -> None:
     """`folder` is where the files of a run that has just ended are."""
     console = _console()
@@ -42,6 +48,8 @@ def show(
     console.print()
     for miss in misses:
         console.print(Text(f"FAILED {printable(miss)}", "red"))
+    if not misses and all(report.complete for report in reports) and (met := as_flags(thresholds)):
+        console.print(Text(f"Met: {', '.join(met)}.", "green"))
     console.print(Text(wording.summary(reports), "bold"))
     if folder is not None:
         console.print(Text(printable(f"Reports: {folder / 'report'}.json, .md and .html")))

@@ -36,6 +36,16 @@ def misses(reports: Sequence[Report], thresholds: Thresholds) -> list[str]:
     ]
 
 
+def as_flags(thresholds: Thresholds) -> list[str]:
+    """Those that are set, as the command line has them."""
+    words = []
+    for name, value in vars(thresholds).items():
+        if value is not None:
+            text = binary_size(value) if name in ("max_sram", "max_flash") else f"{value:g}"
+            words.append(f"--{name.replace('_', '-')} {text}")
+    return words
+
+
 def gap(report: Report) -> str:
     """Why the report cannot pass a gate, whatever its results say; or an empty string."""
     if not report.complete:
@@ -60,7 +70,7 @@ def _misses(result: Result, limits: Thresholds) -> Iterator[str]:
             yield f"the SQNR against eager is {sqnr:.1f} dB, below --min-eager-sqnr {least:g}"
     memory = result.memory
     for name, needed, most in (
-        ("SRAM", memory and memory.sram_bytes, limits.max_sram),
+        ("SRAM", memory.sram_bytes if memory else None, limits.max_sram),
         ("flash", memory.flash_bytes if memory else result.cost.pte_bytes, limits.max_flash),
     ):
         flag = f"--max-{name.lower()}"

@@ -58,16 +58,20 @@ def record(
         try:
             log = folder.log("run")
             work = partial(_schedule, jobs, settings, folder, Path(scratch))
-            task = Task(None, work, log, leads_group=True, is_forked=may_fork)
+            task: Task[None, Event] = Task(None, work, log, leads_group=True, is_forked=may_fork)
             progress("importing the toolchains")
-            with contextlib.closing(supervise([task])) as events:
+            events = supervise([task])
+            with contextlib.closing(events):
                 for _, event in events:
                     recorder.take(event, log)
         except KeyboardInterrupt:
             outcome.interrupted, outcome.stopped = True, "interrupted"
         except OSError as error:
             outcome.stopped = _DISK_FULL if is_disk_full(error) else str(error)
-        recorder.finish()
+        try:
+            recorder.finish()
+        except KeyboardInterrupt:
+            recorder.finish()  # The work is done, and only its report is left to save.
     return outcome
 
 

@@ -91,7 +91,8 @@ def cast_frames_first(module: GraphModule) -> list[int]:
 
 def _until_float(frame: Node) -> list[Node]:
     """The nodes that read the frame as uint8, or none if one of them computes with integers."""
-    moved, reached = [frame], {}
+    moved = [frame]
+    reached: dict[Node, None] = {}
     for node in moved:
         for user in node.users:
             name = schema_name(user)
@@ -170,7 +171,7 @@ def _input_grid(node: Node) -> Grid | None:
     """The grid, if the input's values are only ever quantized, and to one grid."""
     users = [user for user in node.users if schema_name(user) != "aten::sym_size"]
     grids = {user.args[1:6] if user.target is _QUANTIZE else None for user in users}
-    return Grid(*grids.pop()) if len(grids) == 1 and None not in grids else None  # type: ignore[arg-type, misc]
+    return Grid(*grids.pop()) if len(grids) == 1 and None not in grids else None  # type: ignore[misc]
 
 
 def _covering(values: Sequence[Tensor]) -> Grid:
