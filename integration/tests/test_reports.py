@@ -5,13 +5,13 @@ import json
 import os
 import pty
 import re
-import shutil
 import subprocess
 from importlib import resources
 
 import jsonschema
 import pytest
 from bench_command import COMMAND, SAMPLE, lowerbench
+from browser import look
 from markdown_it import MarkdownIt
 
 HOSTILE = "<script>document.title='x'</script><img src=x> [red]*a*|`b` [c](d) \x1b[2J\n# e"
@@ -221,18 +221,9 @@ PROBE = """<iframe width=1300 height=900 srcdoc="{page}" onload="
 
 
 def test_the_page_in_chromium(hostile, tmp_path):
-    names = ("chromium", "chromium-browser", "google-chrome")
-    browser = next(filter(None, map(shutil.which, names)), None)
-    if browser is None:
-        pytest.skip("Chromium is not on PATH")
     page = lowerbench("show", hostile, "--format=html").out
     assert not re.search(r"https?:|url\(", page)
-    (tmp_path / "probe.html").write_text(PROBE.format(page=html.escape(page)))
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
-    command = [browser, *flags, "--dump-dom", (tmp_path / "probe.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.S)[1]))
+    seen = look(PROBE, page, tmp_path)
 
     assert (seen["title"], seen["foreign"], seen["links"]) == ("lowerbench report", 0, True)
     assert seen["models"][-1] == SHOWN

@@ -36,7 +36,7 @@ LIMITS = {
     "quantized": Limits(largest=math.inf, typical=0.5, rounding=0.0, ties=0.5),
 }
 # Noise that is measured on few values varies from one rounding to the next.
-_DEVIATIONS, _MANY = 6, 32
+_DEVIATIONS = 6
 # The worst value, and the worst slice, stray further than the average does.
 _PEAK, _SLICE = 2.0, 2.5
 # A part that varies by less than this share of 1, or of a smaller whole, is nearly constant.
@@ -49,6 +49,10 @@ class Noise(NamedTuple):
 
     exact: Tensor
     errors: Sequence[Tensor]
+
+    @property
+    def is_repeated(self) -> bool:
+        return len(self.errors) > 1
 
     def select(self, mask: Tensor) -> "Noise":
         return Noise(self.exact[mask], [error[mask] for error in self.errors])
@@ -81,20 +85,10 @@ def beyond_limits(x: Tensor, y: Tensor, limits: Limits, noise: Noise | None) -> 
         # A part is named only if the rest is right.
         if fault and not (overall and _beyond(x.where(~mask, y), y, whole, limits, noise)):
             return f"{name} {fault}"
-    return (
-        _worst_slice(x, y, whole, limits, noise)
-        or overall
-        or _on_average(x, y, whole, limits, noise)
-    )
-
-
-def _on_average(x: Tensor, y: Tensor, whole: Scale, limits: Limits, noise: Noise | None) -> str:
-    """Over the samples, noise averages out, and much of a fault does not."""
-    if noise is None or y[0].numel() < _MANY:
-        return ""
-    mean = Noise(noise.exact.mean(0), [error.mean(0) for error in noise.errors])
-    fault = _beyond(x.mean(0), y.mean(0), whole, limits, mean)
-    return fault and f"averaged over the samples {fault}"
+    # One run says little about a single slice: a transformer has tokens that amplify rounding.
+    if overall or (noise is not None and noise.is_repeated):
+        return _worst_slice(x, y, whole, limits, noise) or overall
+    return ""
 
 
 def _scale_of_part(values: Tensor, samples: int, whole: Scale, limits: Limits) -> Scale | None:
@@ -117,7 +111,8 @@ def unseen_share(y: Tensor, limits: Limits, noise: Noise | None) -> float:
         return limits.typical
     usual, most = _noise_level(noise, limits)
     # A fault and the noise add in their squares.
-    return min(limits.typical, max(limits.floor, math.sqrt(most**2 - usual**2) / deviation))
+    widest = max(limits.typical, usual / deviation) if noise.is_repeated else limits.typical
+    return min(widest, max(limits.floor, math.sqrt(most**2 - usual**2) / deviation))
 
 
 def _beyond(x: Tensor, y: Tensor, scale: Scale, limits: Limits, noise: Noise | None) -> str:
@@ -129,7 +124,10 @@ def _beyond(x: Tensor, y: Tensor, scale: Scale, limits: Limits, noise: Noise | N
     if noise is not None:
         error, (usual, most) = x - noise.exact, _noise_level(noise, limits)
         peak = _PEAK * limits.margin * max(e.abs().max().item() for e in noise.errors)
-        too_large |= worst > limits.floor * scale.extent and error.abs().max().item() > peak
+        if noise.is_repeated:
+            too_large = worst > limits.floor * scale.extent and error.abs().max().item() > peak
+            # Two roundings of a noisy network may be further apart than the table allows.
+            too_noisy &= rms(error) > limits.margin * usual
         too_noisy |= typical > limits.floor * scale.deviation and rms(error) > most
         explained = f"; rounding explains about {usual:.3g} (RMS)"
     if too_large:
@@ -144,7 +142,7 @@ def _noise_level(noise: Noise, limits: Limits) -> tuple[float, float]:
     """The usual RMS of the rounding noise, and the most that is still put down to it."""
     levels = torch.tensor([rms(error) for error in noise.errors], dtype=torch.float64)
     usual = levels.mean().item()
-    if len(levels) == 1:
+    if not noise.is_repeated:
         return usual, 2 * limits.margin * usual
     return usual, max(limits.margin * usual, usual + _DEVIATIONS * levels.std().item())
 

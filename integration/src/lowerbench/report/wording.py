@@ -254,7 +254,7 @@ def _numbers(accuracy: Accuracy) -> Iterator[str]:
     yield "; ".join([*against, f"{inputs} on {accuracy.checked_on}"])
     if accuracy.unseen_share is not None and accuracy.precision != "fp32":
         share = f"{100 * accuracy.unseen_share:.2g}%"
-        yield f"a fault below {share} (RMS) of an output's standard deviation could go unseen"
+        yield f"a fault of about {share} (RMS) of an output's standard deviation could go unseen"
 
 
 def _memory(memory: Memory, planned: int) -> str:
@@ -271,11 +271,16 @@ def _memory(memory: Memory, planned: int) -> str:
     )
 
 
-def _latency_in_row(result: Result) -> str:
+def leaves_out_the_cpu(result: Result) -> bool:
+    """Whether the latency is an NPU's estimate for a program that also has operators on the CPU."""
     time, delegation = result.latency, result.delegation
-    if time and time.kind == "estimated" and delegation and delegation.cpu_operators:
-        return f"{milliseconds(time.ms)} + CPU ops"
-    return latency(time)
+    return bool(time and time.kind == "estimated" and delegation and delegation.cpu_operators)
+
+
+def _latency_in_row(result: Result) -> str:
+    if result.latency and leaves_out_the_cpu(result):
+        return f"{milliseconds(result.latency.ms)} + CPU ops"
+    return latency(result.latency)
 
 
 def _located(file: str, line: int | None, module: str, operator: str, count: int) -> str:
