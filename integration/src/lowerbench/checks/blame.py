@@ -23,7 +23,8 @@ def locate(node: Node) -> Finding:
 
 def where(place: Finding) -> str:
     """The source line, the module and the operator, as a finding starts."""
-    return str(place).rstrip()
+    # The first layer of a bare `nn.Sequential` would be placed at "0".
+    return ("module " if place.module and not place.file else "") + str(place).rstrip()
 
 
 def failure(stage: str, error: BaseException) -> Failure:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 
+from core_dimorder.graph import dtype, is_tensor, shape
 from lowerbench._upstream import schema_name
 from lowerbench.execution.layouts import usual_order
 from lowerbench.models.model import Call, restoring_buffers
@@ -72,7 +73,7 @@ class Cutter:
         members |= {part for node in self._nodes for part in _check(node, members)}
         body = [node for node in self._nodes if node in members and node not in bypassed]
         values = self._record(body, members, call)
-        tensors = [node for node in self._nodes if node in results and _is_tensor(node)]
+        tensors = [node for node in self._nodes if node in results and is_tensor(node)]
         outputs = [
             node
             for node in tensors
@@ -122,22 +123,12 @@ def interpret(interpreter: Interpreter, call: Call) -> None:
 def stand_in(node: Node, operators: Collection[Node]) -> Node | None:
     """One of the `operators` that `node` reads, and whose result could replace its own."""
 
-    def form(value: Tensor) -> tuple[str, torch.dtype]:
-        return str(value.shape), value.dtype
+    def form(one: Node) -> object:
+        # As text, since comparing symbolic sizes would add guards.
+        return is_tensor(one) and (str(shape(one)), dtype(one))
 
     sources = (source for source in node.all_input_nodes if source in operators)
-    alike = (
-        source
-        for source in sources
-        if _is_tensor(node)
-        and _is_tensor(source)
-        and form(source.meta["val"]) == form(node.meta["val"])
-    )
-    return next(alike, None)
-
-
-def _is_tensor(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), Tensor)
+    return next((source for source in sources if form(node) and form(source) == form(node)), None)
 
 
 def _is_quantizing(node: Node) -> bool:
@@ -187,7 +178,7 @@ def _check(node: Node, inside: Collection[Node]) -> list[Node]:
         return []
     parts = [node, *_helpers(node, ())]
     roots = {source for part in parts for source in part.all_input_nodes}.difference(parts)
-    is_ours = all(root in inside for root in roots) and not all(map(_is_tensor, roots))
+    is_ours = all(root in inside for root in roots) and not all(map(is_tensor, roots))
     return parts if is_ours else []
 
 

@@ -65,12 +65,12 @@ def _examine(
     cutter = author.cutter
     count = plural(len(cutter.operators), "operator")
 
-    def uncut(verdict: str) -> Outcome:
+    def uncut(verdict: str, advice: str = "") -> Outcome:
         case = author.write(Cut(cutter.operators, subject.example), verdict)
-        summary = f"Nothing has been cut yet, so the case is the whole model of {count}."
+        summary = f"Nothing has been cut yet, so the case is the whole model of {count}.{advice}"
         return Outcome(verdict, summary, case=case.text, is_answer=False)
 
-    yield uncut("not judged yet")
+    yield uncut("not judged yet", " If it hangs, --lowering-timeout lets the search go on.")
     yield Progress(f"lowering all {count}")
     whole = judge.model(subject)
     shutil.copyfile(judge.log, log)
