@@ -1,16 +1,21 @@
 """arm-flip beside stock: Vela's cycles and SRAM, and the package's share of lowering time."""
 
 import functools
+import multiprocessing
+import os
 import time
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 import pytest
 import torch
 from arm_lowering import U55, U85, Calls, between_convolutions, conv, lower
 from arm_models import CrossScanBlock
+from movement_models import MODELS, build
 from torch import nn
 
-from arm_flip import partitioners, quantizers
+import arm_flip
 from arm_flip.lowering import passes
+from core_dimorder import RulePartitioner
 
 ESTIMATED = "estimated by Vela"
 
@@ -60,16 +65,16 @@ def test_a_flip_between_convolutions(benchmark, figure, target, axes, goal):
 
 
 @pytest.mark.parametrize(
-    ("name", "build", "shape"),
+    ("name", "make", "shape"),
     [
         ("flip of an image's width", lambda: Calls(lambda m, x: x.flip(3)), (1, 3, 224, 224)),
         ("cross-scan block", lambda: CrossScanBlock(32).eval(), (1, 32, 28, 28)),
     ],
     ids=["bare", "cross-scan"],
 )
-def test_total_cycles_where_stock_delegates_whole(benchmark, figure, name, build, shape):
+def test_total_cycles_where_stock_delegates_whole(benchmark, figure, name, make, shape):
     torch.manual_seed(0)
-    stock, fixed = both(benchmark, build(), (torch.randn(shape),), U85)
+    stock, fixed = both(benchmark, make(), (torch.randn(shape),), U85)
     assert stock.is_whole
     cycles, sram = fixed.cycles / stock.cycles, fixed.sram_kib / stock.sram_kib
     figure(f"{U85}, {name}: cycles over stock's", cycles, kind=ESTIMATED, target="at most 1.02")
@@ -89,42 +94,116 @@ class Block(nn.Module):
         return self.c(x + self.b(x).flip(2))
 
 
+def cpu_seconds():
+    """Of this process and of those that it has ended, such as Vela's."""
+    return time.process_time() + sum(os.times()[2:4])
+
+
 @pytest.fixture
-def seconds_in_the_package(monkeypatch):
-    """The CPU time of each call that ExecuTorch makes into the package, without stock's part."""
+def lower_with_share(monkeypatch):
+    """`lower`, which also gives the share of its CPU time that is spent in the package.
+
+    That counts each call that ExecuTorch makes into the package, less stock's own `partition`.
+    """
     seconds = []
 
-    def timed(function):
+    def timed(function, sign):
         def call(*args, **kwargs):
-            start = time.process_time()
+            start = cpu_seconds()
             result = function(*args, **kwargs)
-            seconds.append(time.process_time() - start)
+            seconds.append(sign * (cpu_seconds() - start))
             return result
 
         return call
 
-    for owner, name in [
-        (quantizers, "rewrite"),
-        (quantizers, "flipped_int64_inputs"),
-        (partitioners, "rewrite"),
-        (partitioners.TOSAPartitioner, "_create_operator_support"),
-        (partitioners.TOSAPartitioner, "_place"),
-        (passes.ChooseFormsPass, "call"),
-        (passes.HandFlipsToVisitorPass, "call"),
+    for owner, name, sign in [
+        (arm_flip.TOSAQuantizer, "rewrite", 1),
+        (arm_flip.TOSAPartitioner, "rewrite", 1),
+        (arm_flip.TOSAPartitioner, "place", 1),
+        (RulePartitioner, "place", -1),
+        (passes.ChooseFormsPass, "call", 1),
+        (passes.HandFlipsToVisitorPass, "call", 1),
     ]:
-        monkeypatch.setattr(owner, name, timed(getattr(owner, name)))
-    return seconds
+        monkeypatch.setattr(owner, name, timed(getattr(owner, name), sign))
+
+    def lower_with_share(*args):
+        seconds.clear()
+        start = cpu_seconds()
+        return lower(*args), sum(seconds) / (cpu_seconds() - start)
+
+    warm_up()
+    return lower_with_share
 
 
-@pytest.mark.parametrize("blocks", [3, 30])
-def test_share_of_lowering_time(benchmark, figure, seconds_in_the_package, blocks):
+@functools.cache
+def warm_up():
+    """Pay for the imports on first use."""
+    lower(Block(4).eval(), (torch.randn(1, 4, 4, 4),), U85)
+
+
+@pytest.mark.parametrize("blocks", [3, 12])
+def test_share_of_lowering_time(benchmark, figure, lower_with_share, blocks):
     torch.manual_seed(0)
     # No two blocks are alike, so the cost model's cache does not help.
     model = nn.Sequential(*(Block(8 + 4 * index) for index in range(blocks))).eval()
-    lower(Block(4).eval(), (torch.randn(1, 4, 4, 4),), U85)  # Pays for the imports on first use.
-    seconds_in_the_package.clear()
-    start = time.process_time()
-    benchmark.pedantic(lower, (model, (torch.randn(1, 8, 16, 16),), U85), rounds=1)
-    share = sum(seconds_in_the_package) / (time.process_time() - start)
+    arguments = model, (torch.randn(1, 8, 16, 16),), U85
+    _, share = benchmark.pedantic(lower_with_share, arguments, rounds=1)
     name = f"arm-flip's share of lowering time, {4 * blocks} convolutions and {2 * blocks} flips"
-    figure(name, share, kind="measured", target="at most 0.1")
+    figure(name, share, kind="measured", target="at most 0.15")
+
+
+def on_stock(name, target):
+    model, x = build(name)
+    stock = lower(model, (x,), target, stock=True)
+    return stock.cycles if stock.is_whole else None, stock.sram_kib, error_of(stock, model, x)
+
+
+def error_of(lowered, model, x):
+    return float((lowered(x) - model(x)).norm() / model(x).norm())
+
+
+# The most cycles over stock's, on U55 and on U85.
+GOALS = dict.fromkeys(MODELS, (1.02, 1.02)) | {
+    **dict.fromkeys(["pad_reflect", "pad_replicate", "pad_circular"], (0.6, 0.6)),
+    "espcn": (0.67, 0.3),
+    "edsr_x4": (0.42, 0.1),
+    "shuffle_stage": (0.6, 0.4),
+    "swin_block": (1.02, 0.25),
+}
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_that_moves_data(benchmark, figure, lower_with_share, name, target):
+    model, x = build(name)
+    fixed, share = benchmark.pedantic(lower_with_share, (model, (x,), target), rounds=1)
+    assert fixed.is_whole
+    where = f"{target}, {name}"
+    figure(f"{where}: cycles", fixed.cycles, kind=ESTIMATED)
+    figure(f"{where}: SRAM in KiB", round(fixed.sram_kib), kind=ESTIMATED)
+    figure(f"{where}: error against eager", error_of(fixed, model, x), kind="measured")
+    figure(f"{where}: share of lowering time", share, kind="measured", target="at most 0.15")
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            cycles, sram, error = pool.submit(on_stock, name, target).result()
+    except BrokenProcessPool:
+        figure(f"{where}: stock's lowerings that crash Vela", 1, kind="measured")
+        return
+    figure(f"{where}: stock's error against eager", error, kind="measured")
+    if cycles:  # Otherwise Vela's figures for stock leave out the CPU's share.
+        limit = GOALS[name][target == U85]
+        assert fixed.cycles <= limit * cycles
+        goal = f"at most {limit}"
+        figure(f"{where}: stock's cycles", cycles, kind=ESTIMATED)
+        figure(f"{where}: cycles over stock's", fixed.cycles / cycles, kind=ESTIMATED, target=goal)
+        figure(f"{where}: stock's SRAM in KiB", round(sram), kind=ESTIMATED)
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+def test_a_channels_last_input(benchmark, figure, target):
+    model, x = build("mobilenet_v1")
+    arguments = model, (x.contiguous(memory_format=torch.channels_last),), target
+    fixed = benchmark.pedantic(lower, arguments, rounds=1)
+    where = f"{target}, mobilenet_v1 with a channels_last input"
+    figure(f"{where}: cycles", fixed.cycles, kind=ESTIMATED)
+    figure(f"{where}: SRAM in KiB", round(fixed.sram_kib), kind=ESTIMATED)

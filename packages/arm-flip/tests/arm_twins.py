@@ -16,7 +16,7 @@ from arm_flip._upstream import QuantArgs
 from arm_flip.lowering.cost import Judge, in_tosa
 from arm_flip.lowering.graphs import Serializer
 from arm_flip.lowering.target import Target
-from arm_flip.lowering.values import INPUT, Value, cat, constant, in_order
+from arm_flip.lowering.values import INPUT, Sizes, Value, cat, constant, in_order
 
 ZERO_POINT = 1
 
@@ -58,14 +58,17 @@ class Twin:
 
     def pad(self, widths, mode):
         """As Arm's backend writes it: a slice for each row of the border, and a concat."""
-        value = self.value
+        value, amounts = self.value, [amount for pair in widths for amount in pair]
+        eager = F.pad(self.eager.float(), amounts, mode).to(torch.int8)
+        if mode == "constant":
+            pairs = [(0, 0)] * (len(self.shape) - len(widths)) + list(widths)[::-1]
+            return Twin(value.then("PAD", eager.shape, Sizes(sum(pairs, ()))), eager)
         for axis, (before, after) in zip(range(len(self.shape) - 1, 0, -1), widths, strict=False):
             rows = torch.arange(value.shape[axis], dtype=torch.float32)[None]
             rows = F.pad(rows, (before, after), mode)[0].int().tolist()
             border = [value.narrow(axis, row, 1) for row in rows]
             value = cat([*border[:before], value, *border[len(rows) - after :]], axis)
-        amounts = [amount for pair in widths for amount in pair]
-        return Twin(value, F.pad(self.eager.float(), amounts, mode).to(torch.int8))
+        return Twin(value, eager)
 
     def pixel_shuffle(self, r):
         n, c, h, w = self.shape

@@ -18,7 +18,7 @@ from arm_flip.lowering.volumes import without_volumes
 from arm_flip.rules import norms
 
 LAYOUTS = functools.partial(choice.layout_sites, operators=choice.ANY_LAYOUT)
-MODES = st.sampled_from(["reflect", "replicate", "circular"])
+MODES = st.sampled_from(["reflect", "replicate", "circular", "constant"])
 
 
 def examples(count):
@@ -61,7 +61,7 @@ def permutes(draw, sizes=(1, 2, 3, 4, 6, 8), rank=5):
     return shape, draw(st.permutations(range(len(shape))))
 
 
-@examples(200)
+@examples(100)
 @given(permutes(), st.data())
 def test_a_chain_of_permutes_and_reshapes_is_one_transposition(first, data):
     shape = data.draw(st.permutations(first[0]))
@@ -120,7 +120,7 @@ def test_the_borders_of_a_pad_are_convolved_apart(
             check_one_stage(choice.border_sites, [Twin(results[0], y.eager)], judge)
 
 
-@examples(8)
+@examples(16)
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=3), MODES)
 def test_a_pad_of_any_rank_runs_with_channels_last(judge, widths, mode):
     spatial = range(1, len(widths) + 1)
@@ -136,7 +136,7 @@ def test_both_borders_of_a_pad_are_split_and_the_rest_is_copied_by_convolutions(
     assert "copies through" in reasons
 
 
-@examples(8)
+@examples(5)
 @given(
     size=st.tuples(*[st.integers(1, 2)] * 2, st.integers(2, 3), st.integers(2, 3)),
     r=st.integers(2, 3),

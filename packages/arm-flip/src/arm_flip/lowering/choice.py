@@ -18,7 +18,7 @@ from arm_flip.lowering.layouts import layout_sites
 from arm_flip.lowering.regions import ANY_LAYOUT, MOVES
 from arm_flip.lowering.sites import Form, Site, Sketch
 from arm_flip.lowering.transposes import split_sites, transpose_sites
-from arm_flip.lowering.values import INPUT, Network, Value, in_order, substitute
+from arm_flip.lowering.values import CONSTANT, INPUT, Network, Value, in_order, substitute
 from arm_flip.lowering.vela import Cost
 from arm_flip.lowering.volumes import volume_sites
 
@@ -38,6 +38,9 @@ _MARGIN = 0.01
 _ROUNDS = 3
 # The second search compiles the whole delegate at most this often.
 _CHECKS = 12
+# Vela takes seconds to compress many weights, and the check compiles them twice more. So a large
+# delegate changes only if that saves a cycle for every few weights.
+_MANY_WEIGHTS, _WEIGHTS_FOR_A_CYCLE = 2**22, 16
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,9 @@ def _with_flips_off_the_cpu(
 def _within_limits(results: Sequence[Value], judge: Judge) -> Outcome:
     stages = ETHOS_U_STAGES if judge.target.vela_flags else _STAGES
     rewritten, choices = _search(results, judge, lambda _, offers: [o[0] for o in offers], stages)
-    if not choices:
+    weights = sum(value.size for value in in_order(results) if value.op == CONSTANT)
+    least = weights / _WEIGHTS_FOR_A_CYCLE if weights > _MANY_WEIGHTS else 0
+    if sum(choice.saving for choice in choices) <= least * bool(judge.target.vela_flags):
         return Outcome(results)
     stock, cost = judge.measure(results), judge.measure(rewritten)
     fastest = Outcome(rewritten, choices, cost, stock) if cost.cycles < stock.cycles else None

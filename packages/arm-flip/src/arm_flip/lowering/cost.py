@@ -12,7 +12,7 @@ from arm_flip.lowering.plans import Plan, Planner, is_worth_planning, spell_out
 from arm_flip.lowering.target import Target
 from arm_flip.lowering.transpositions import Transposition
 from arm_flip.lowering.values import CONSTANT, INPUT, Value, in_order
-from arm_flip.lowering.vela import Cost, Vela
+from arm_flip.lowering.vela import FAILS, Cost, Vela
 
 _MOVES = {"TRANSPOSE", "SLICE", "CONCAT", "REVERSE", "PAD", "TILE", "IDENTITY"}
 
@@ -57,9 +57,13 @@ class Judge:
 
     def measure(self, results: Sequence[Value]) -> Cost:
         results = in_tosa(results, self.target)
-        if self._vela:
-            return self._vela.estimate(self._serialize(results))
-        return Cost(sum(value.size for value in in_order(results) if value.op in _MOVES))
+        if not self._vela:
+            return Cost(sum(value.size for value in in_order(results) if value.op in _MOVES))
+        try:
+            tosa = self._serialize(results)
+        except ValueError:  # One of Arm's visitors refuses a type.
+            return FAILS
+        return self._vela.estimate(tosa)
 
     def price(self, sketch: Sequence[Value]) -> Cost:
         """Like `measure`, but sketches that differ only in their weights share one estimate."""

@@ -85,7 +85,9 @@ def _constants(program: ExportedProgram, graph: Graph) -> dict[Node, Tensor]:
     for buffer in signature.buffers_to_mutate.values():
         stored.pop(buffer, None)
     targets = {spec.arg.name: spec.target or "" for spec in signature.input_specs}
-    found = {node: stored.get(targets[node.name]) for node in graph.find_nodes(op="placeholder")}
+    found = {
+        node: stored.get(targets.get(node.name, "")) for node in graph.find_nodes(op="placeholder")
+    }
     return {node: data.detach() for node, data in found.items() if isinstance(data, Tensor)}
 
 

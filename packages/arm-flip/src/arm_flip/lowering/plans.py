@@ -15,9 +15,10 @@ from arm_flip.lowering.transpositions import MAX_BLOCK, Route, Transposition, ro
 from arm_flip.lowering.values import CONSTANT, INPUT, Network, Value, cat
 
 MAX_RANK = 6  # TOSA's limit.
+ONE_PASS = 3  # Vela expands a transpose of more axes than this.
 MAX_PARTS = 16
 # The search prices at most this many steps for one transposition.
-_BUDGET = 12
+_BUDGET = 24
 # What a transpose costs at best, in copies of the tensor. These only say what to price first.
 _ON_U55, _ON_U85, _EXPANDED = 0.4, 1.4, 2.5
 _SMALL = 2048
@@ -78,7 +79,7 @@ _WORDS: dict[Way, str] = {
 
 def is_worth_planning(goal: Transposition) -> bool:
     """One pass over a small tensor costs little more than starting an operator does."""
-    return len(goal.factors) > 3 or (goal.moves and goal.size >= _SMALL)
+    return len(goal.factors) > ONE_PASS or (goal.moves and goal.size >= _SMALL)
 
 
 def describe(plan: Plan) -> str:
@@ -91,7 +92,7 @@ def ways(step: Transposition, dtype: torch.dtype, hope: float) -> Iterator[tuple
     `hope` is that cost for a transpose which Vela does not expand.
     """
     if len(step.sizes) <= MAX_RANK:
-        yield by_transpose, hope if len(step.sizes) <= 3 else _EXPANDED
+        yield by_transpose, hope if len(step.sizes) <= ONE_PASS else _EXPANDED
     if len(step.sizes) == 2:
         yield by_image_transpose, hope
     if dtype in NARROW and step.block <= MAX_BLOCK:

@@ -19,6 +19,7 @@ from arm_flip.lowering.graphs import SPECIAL_TYPE
 from arm_flip.lowering.layers import Layer, is_activation
 from arm_flip.lowering.plans import (
     MAX_PARTS,
+    ONE_PASS,
     describe,
     is_rearrangement,
     is_worth_planning,
@@ -93,9 +94,9 @@ def _forms(whole: _Span, judge: Judge) -> Iterator[Form]:
     def form(reason: str, span: _Span, moved: Value) -> Form:
         return Form(reason, {old: span.reader.on(moved).result if span.reader else moved})
 
-    yield form(
-        f"its transpose runs as {describe(())}", whole, rearrange(whole.source, whole.goal, shape)
-    )
+    if len(whole.goal.factors) <= ONE_PASS:
+        direct = rearrange(whole.source, whole.goal, shape)
+        yield form(f"its transpose runs as {describe(())}", whole, direct)
     spans = [span for span in (whole, whole.into_writer()) if span]
     for span in [*spans, *filter(None, map(_Span.into_reader, spans))]:
         plan = judge.plan(span.goal, span.source.dtype)

@@ -100,7 +100,7 @@ class Value:
     def window(self, starts: Sequence[int], shape: Sequence[int]) -> "Value":
         if tuple(shape) == self.shape:
             return self
-        if self.op == "SLICE" and self.operands[0].is_fixed:
+        if self.op == "SLICE" and all(operand.is_fixed for operand in self.operands):
             return self.operands[0].window(list(map(sum, zip(starts, self.starts))), shape)  # noqa: B905
         return self.then("SLICE", shape, Sizes(tuple(starts)), Sizes(tuple(shape)))
 
