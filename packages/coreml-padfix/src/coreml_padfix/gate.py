@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -10,13 +11,17 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
 from core_dimorder import Context, Finding, Refusal
-from core_dimorder.graph import operator_of
+from core_dimorder.graph import is_tensor, operator_of, rank
 from core_dimorder.movement.pads import Pad
+from coreml_padfix._upstream import LAYOUT_CLONE
 from coreml_padfix.limits import BYTES, MAX_RANK, has_type, is_empty
 from coreml_padfix.rules import RULES
 from coreml_padfix.rules.repair import Repair
 from coreml_padfix.rules.sizes import is_number
 
+aten = torch.ops.aten
+
+_LAYOUT = (aten.view_copy.default, aten.permute_copy.default, aten.clone.default, LAYOUT_CLONE)
 _PINNED = "coreml_padfix.pinned"
 _REMEDY = "Lower with to_edge_transform_and_lower, or apply coreml_padfix.RULES before to_edge"
 
@@ -38,7 +43,7 @@ def why_gated(node: Node, context: Context) -> str | None:
     """Why `node` must stay off the delegate: one of `RULES` refuses it, or would repair it."""
     function = operator_of(node) or node.target
     for rule in RULES:
-        match rule.check(node, context) if function in rule.operators else None:
+        match rule.check(node, context) if function in (rule.operators or ()) else None:
             case Refusal(reason):
                 return reason
             case Repair(cause=cause):
@@ -67,9 +72,8 @@ def ends(program: ExportedProgram) -> set[Node]:
     # Weights go into the delegate as constants, so the limits on inputs do not apply to them.
     inputs = set(program.graph_signature.user_inputs)
     outputs = program.graph.output_node().all_input_nodes
-    return {node for node in program.graph.nodes if node.name in inputs} | {
-        node for node in outputs if is_number(node) or is_empty(node.meta.get("val"))
-    }
+    stuck = {node for node in outputs if not _can_leave(node)}
+    return stuck | {node for node in program.graph.nodes if node.name in inputs}
 
 
 def _can_leave(node: Node) -> bool:
@@ -77,6 +81,12 @@ def _can_leave(node: Node) -> bool:
     if isinstance(value, Tensor):
         return value.dim() <= MAX_RANK and has_type(value.dtype) and not is_empty(value)
     return not is_number(node)
+
+
+def _computes_above_max_rank(node: Node) -> bool:
+    """coremltools can remove only views, permutes and clones of such a tensor."""
+    is_deep = any(is_tensor(n) and rank(n) > MAX_RANK for n in (node, *node.all_input_nodes))
+    return is_deep and operator_of(node) not in _LAYOUT
 
 
 def _can_enter(node: Node, program: ExportedProgram) -> bool:
@@ -94,7 +104,9 @@ def _can_enter(node: Node, program: ExportedProgram) -> bool:
 def partitions(program: ExportedProgram, supported: set[Node]) -> list[list[Node]]:
     """The largest delegates that can be made of `supported`, with only legal values between."""
     calls = {node for node in program.graph.nodes if node.op == "call_function"}
-    excluded = ends(program) | (calls - supported)
+    # Before ExecuTorch 1.6, stock also takes what computes above rank 5, and then fails on it.
+    too_deep = {node for node in calls if _computes_above_max_rank(node)}
+    excluded = ends(program) | too_deep | (calls - supported)
     while True:
         excluded = with_followers(program, excluded)
         result = _largest_partitions(program, supported - excluded)

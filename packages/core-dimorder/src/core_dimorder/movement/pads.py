@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from core_dimorder._upstream import PAD_CIRCULAR, PAD_ENUM
 from core_dimorder.graph import arguments, operator_of
 
 aten = torch.ops.aten
@@ -27,8 +28,8 @@ Size = int | torch.SymInt
 # Each operator's mode, or None where that is an argument.
 MODES: dict[object, str | None] = {
     aten.pad.default: None,
-    aten._pad_enum.default: None,
-    aten._pad_circular.default: "circular",
+    PAD_ENUM: None,
+    PAD_CIRCULAR: "circular",
     aten.constant_pad_nd.default: "constant",
     aten.reflection_pad1d.default: "reflect",
     aten.reflection_pad2d.default: "reflect",

@@ -16,12 +16,13 @@ from torch.fx import Node
 
 from core_dimorder import Context, Rewrite, Rule
 from core_dimorder.graph import arguments, rank, shape
+from coreml_padfix._upstream import FULL_CONVOLUTION
 from coreml_padfix.decompositions import decompose
 from coreml_padfix.rules.repair import repair
 
 aten = torch.ops.aten
 
-_GENERAL = (aten.convolution.default, aten._convolution.default)
+_GENERAL = (aten.convolution.default, FULL_CONVOLUTION)
 _TRANSPOSED = (
     aten.conv_transpose1d.default,
     aten.conv_transpose2d.input,
@@ -101,7 +102,8 @@ def _check_dilation(node: Node, context: Context) -> Rewrite | None:
     else:
         padding = [*padding] * 2
     tensors = named["input"], named["weight"], named["bias"]
-    form = partial(without_dilation, *tensors, *named["stride"], padding, dilation, named["groups"])
+    (stride,) = named["stride"]
+    form = partial(without_dilation, *tensors, stride, padding, dilation, named["groups"])
     cause = "Core ML crashes on a 1-D convolution that has both groups and dilation"
     return repair(node, "rewritten without dilation", cause, form)
 

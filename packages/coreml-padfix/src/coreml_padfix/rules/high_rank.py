@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from torch.fx import Node
 
 from core_dimorder import Context, Rewrite, Rule
 from core_dimorder.graph import is_static, operand, operator_of, rank, shape
-from core_dimorder.movement.pads import MODES, Pad, by_axis
+from core_dimorder.movement.pads import MODES, Pad, Size, by_axis
+from coreml_padfix._upstream import UNSAFE_VIEW
 from coreml_padfix.decompositions import decompose
 from coreml_padfix.limits import MAX_RANK
 from coreml_padfix.rules.obstacles import why_unholdable
@@ -26,7 +28,7 @@ from coreml_padfix.rules.repair import repair
 aten = torch.ops.aten
 
 # Their second argument is the new shape.
-_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+_RESHAPES = (aten.view.default, aten.reshape.default, UNSAFE_VIEW)
 _VIEWS = (
     *(*_RESHAPES, aten.unsqueeze.default, aten.unflatten.int, aten.flatten.using_ints),
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
@@ -42,10 +44,10 @@ def _runs(count: int, padded: Sequence[int]) -> list[list[int]]:
     return [list(axes) for _, axes in runs]
 
 
-def on_merged_axes(x: Tensor, amounts: Sequence[int], mode: str, value: float = 0) -> Tensor:
+def on_merged_axes(x: Tensor, amounts: Sequence[Size], mode: str, value: float = 0) -> Tensor:
     """`F.pad` at any rank. Each step pads as many axes as rank 5 has room for."""
     widths = {x.dim() + axis: pair for axis, pair in by_axis(amounts).items() if any(pair)}
-    sizes = list(x.shape)
+    sizes: list[Any] = list(x.shape)
     while widths:
         batch = list(widths)
         while len(runs := _runs(len(sizes), batch)) > MAX_RANK:
@@ -93,7 +95,7 @@ def _join(node: Node, context: Context) -> Rewrite | None:
         return None
     sizes = shape(node) if is_static(node) else node.args[1]
     reason = f"joined with the reshape before it, so that no tensor is above rank {MAX_RANK}"
-    return Rewrite(reason, {node: partial(torch.reshape, source, sizes)})
+    return Rewrite(reason, {node: partial(aten.reshape.default, source, sizes)})
 
 
 MERGE_AXES = Rule("merge-axes", MODES, _merge)

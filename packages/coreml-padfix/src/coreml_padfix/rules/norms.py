@@ -17,7 +17,7 @@ from torch.fx import Node
 
 from core_dimorder import Context, Rewrite, Rule
 from core_dimorder.graph import arguments, operator_of, rank, shape
-from coreml_padfix._upstream import OpOverload
+from coreml_padfix._upstream import EVAL_BATCH_NORM, OpOverload
 from coreml_padfix.limits import MAX_RANK
 from coreml_padfix.rules.repair import repair
 
@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 _OTHER_NORMS = (
     aten.batch_norm.default,
-    aten._native_batch_norm_legit_no_training.default,
+    EVAL_BATCH_NORM,
     aten.instance_norm.default,
 )
 _CONVOLUTIONS = (

@@ -6,12 +6,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from core_dimorder.graph import operator_of
 from core_dimorder.movement.pads import Pad
+from coreml_padfix._upstream import PAD_ENUM
 from coreml_padfix.limits import BYTES, MAX_RANK, NATIVE_AXES, has_type, is_empty, pads_axis
 
 aten = torch.ops.aten
 
 _WITHOUT_CONVERTER = {
-    aten._pad_enum.default,
+    PAD_ENUM,
     aten.reflection_pad3d.default,
     aten.replication_pad3d.default,
 }

@@ -95,8 +95,8 @@ def _axes(node: Node) -> list[Axis]:
     kernel, stride = named["kernel_size"], named["stride"] or named["kernel_size"]
     sizes = shape(operand(node))[-len(kernel) :]
     return [
-        Axis(size if isinstance(size, int) else None, *window, named["ceil_mode"])
-        for size, *window in zip(sizes, kernel, stride, named["padding"], strict=True)
+        Axis(size if isinstance(size, int) else None, span, step, padding, named["ceil_mode"])
+        for size, span, step, padding in zip(sizes, kernel, stride, named["padding"], strict=True)
     ]
 
 
@@ -115,7 +115,8 @@ def _cause(named: dict[str, Any], axes: Sequence[Axis]) -> str | None:
 
 
 def _check(node: Node, context: Context) -> Rewrite | None:
-    pool, named, x = operator_of(node), arguments(node), operand(node)
+    pool, named = operator_of(node), arguments(node)
+    x = named["self"]
     # Core ML has neither of these poolings, and the forms above would change their results.
     is_dilated = any(step > 1 for step in named.get("dilation", ()))
     gives_indices = isinstance(node.meta["val"], list | tuple) and any(
