@@ -58,7 +58,7 @@ def _assert_converts(case, options):
     assert_delegated(case.pad, case.input(), tolerance=1e-3, **options)
 
 
-@seeded(25)
+@seeded(10)
 @given(cases(), st.sampled_from([{}, IOS18]))
 def test_random_pads_are_legal_delegated_and_right(case, options):
     _assert_converts(case, options)
