@@ -15,19 +15,20 @@ PERMUTES = [
 @pytest.mark.filterwarnings("ignore:(?s).*where stock declares")
 @pytest.mark.parametrize("target", PARTITIONERS)
 @pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(5, 60))]
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(4, 60))]
 )
 def test_it_matches_eager_wherever_stock_does_and_delegates_as_much(seed, target):
     model, inputs = random_program(seed, PERMUTES)
-    if fails(lambda: lower(model, *inputs, target=target).assert_matches(model, inputs)):
-        assert fails(
-            lambda: lower_on_stock(model, *inputs, target=target).assert_matches(model, inputs)
-        ), "right on stock, and not with the drop-in"
+    try:
+        ours = lower(model, *inputs, target=target)
+    except Exception:
+        if not fails(lambda: lower_on_stock(model, *inputs, target=target)):
+            raise
+        pytest.skip("stock cannot lower it either")
+    stock = lower_on_stock(model, *inputs, target=target)
+    if fails(lambda: ours.assert_matches(model, inputs)):
+        assert fails(lambda: stock.assert_matches(model, inputs)), "right only on stock"
         pytest.skip("stock cannot run it either")
-    ours, stock = (
-        lower(model, *inputs, target=target),
-        lower_on_stock(model, *inputs, target=target),
-    )
     with torch.no_grad():
         expected = model(*inputs)
     orders = ours.dim_orders("outputs")

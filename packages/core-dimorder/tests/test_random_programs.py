@@ -89,7 +89,7 @@ def random_model(rng):
 @pytest.mark.parametrize(
     "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(12, 100))]
 )
-def test_a_random_program_matches_eager_in_its_exported_layouts(seed, target):
+def test_a_random_program_matches_eager_in_its_layouts(seed, target):
     torch.manual_seed(seed)
     rng = random.Random(seed)
     model, inputs = random_model(rng)
@@ -97,7 +97,8 @@ def test_a_random_program_matches_eager_in_its_exported_layouts(seed, target):
     pte = Pte(to_edge_transform_and_lower(program, partitioner=PARTITIONERS[target]()))
     pte.assert_matches(model, inputs, atol=1e-3, rtol=1e-3)
 
-    results = [node.meta["val"] for node in program.graph.output_node().args[0]]
+    with torch.no_grad():
+        results = model(*inputs)
     declared = pte.dim_orders("inputs") + pte.dim_orders("outputs")
     for value, order in zip([*inputs, *results], declared, strict=True):
         memory_format = torch.channels_last if value.dim() == 4 else torch.channels_last_3d
