@@ -92,6 +92,7 @@ def test_a_hang_is_cut_to_its_operator(tmp_path):
     assert "timed out after 15 s (see --lowering-timeout)" in finished.out
 
 
+@pytest.mark.sweep
 def test_a_timeout_leaves_the_case_so_far(tmp_path):
     finished = reduce(tmp_path, "hang", "--timeout=10")
     assert finished.code == 1

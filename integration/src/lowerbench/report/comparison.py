@@ -29,14 +29,9 @@ class _Figure:
     is_partial: Callable[[Result], bool] = lambda _: False
 
 
-def leaves_out_the_cpu(result: Result) -> bool:
-    """Whether the latency is an NPU's estimate, and the program has CPU operators besides."""
-    time, delegation = result.latency, result.delegation
-    return bool(time and time.kind == "estimated" and delegation and delegation.cpu_operators)
-
-
 def latency(result: Result) -> str:
-    return wording.latency(result.latency) + (" + CPU time" if leaves_out_the_cpu(result) else "")
+    more = " + CPU time" if wording.leaves_out_the_cpu(result) else ""
+    return wording.latency(result.latency) + more
 
 
 def _error(result: Result) -> float | None:
@@ -53,7 +48,7 @@ _FIGURES = (
         "Latency",
         lambda r: r.latency.ms if r.latency else None,
         lambda r, _: latency(r),
-        leaves_out_the_cpu,
+        wording.leaves_out_the_cpu,
     ),
     _Figure("Operators on the CPU", lambda r: r.delegation.cpu_operators if r.delegation else None),
     _Figure("Delegate calls", lambda r: r.delegation.delegates if r.delegation else None),
