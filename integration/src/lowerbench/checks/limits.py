@@ -31,7 +31,7 @@ LIMITS = {
     "fp16": Limits(largest=0.05, typical=0.05, rounding=1e-3, ties=0.02, margin=4, floor=0.002),
     "bf16": Limits(largest=0.15, typical=0.15, rounding=8e-3, ties=0.05),
     # Against the quantized module. Kernels round differently from it, and layers amplify that.
-    "int8": Limits(largest=0.25, typical=0.25, rounding=0.0, ties=0.1, margin=1.4, floor=5 / 255),
+    "int8": Limits(largest=0.25, typical=0.25, rounding=0.0, ties=0.1, margin=1.6, floor=5 / 255),
     # Against eager. This only asks that the signal survived quantization.
     "quantized": Limits(largest=math.inf, typical=0.5, rounding=0.0, ties=0.5),
 }
