@@ -27,7 +27,10 @@ _MOVING_KERNELS = {
     *(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)),
 }
 # XNNPACK's events have only its own names for operators, here by their first words.
-_MOVING_IN_XNNPACK = ("Transpose", "Copy", "Constant Pad", "Slice", "Depth To Space", "Space To")
+_MOVING_IN_XNNPACK = (
+    *("Transpose", "Copy", "Constant Pad", "Slice", "Static Reshape"),
+    *("Depth To Space", "Space To Depth"),
+)
 _OPERATORS_OF = {
     ("Convolution", "Deconvolution", "Fully Connected", "Dynamic Fully"): {
         "convolution",
