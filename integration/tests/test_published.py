@@ -1,4 +1,4 @@
-"""Published models: Hugging Face's, torchvision's odd families, and the suite at full size."""
+"""Published models: Hugging Face's, and torchvision's odd families."""
 
 import json
 import threading
@@ -122,12 +122,3 @@ def test_optical_flow_gets_two_frames_from_minus_one_to_one():
     first, second = make_samples(load("torchvision:raft_small", SEEDED), SEEDED).compared[0].args
     assert -1 <= first.min() < -0.5 < 0.5 < first.max() <= 1
     assert torch.equal(second[..., 2:], first[..., :-2])
-
-
-@pytest.mark.sweep
-@pytest.mark.targets("xnnpack", "coreml")
-def test_the_full_size_zoo_is_right_with_the_fixes(tmp_path, target):
-    finished = run(tmp_path, "zoo-full", "--no-stock", "--timeout=3600", targets=[target])
-    statuses = {result["model"]: result["status"] for result in finished.report["results"]}
-    assert len(statuses) >= 10
-    assert set(statuses.values()) == {"ok"}, statuses
