@@ -63,7 +63,9 @@ STEPS = [
             lambda x, y: F.scaled_dot_product_attention(x, y, y),
             lambda x, y: F.scaled_dot_product_attention(x, y, x, is_causal=True),
             lambda x, y: x @ (y.mT @ y).tanh(),
-            lambda x, y: F.instance_norm(x + y, eps=0.1),
+            lambda x, y: F.instance_norm(F.conv2d(x, kernel(x, 16, x.shape[1], 1, 1)), eps=0.1)[
+                :, : x.shape[1]
+            ],
             lambda x, y: y + convolve(x, 1).mean((2, 3))[..., None, None],
         ],
     ),

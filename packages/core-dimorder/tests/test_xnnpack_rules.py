@@ -72,7 +72,9 @@ CASES = {
     "narrow-convolution": nn.Conv2d(4, 4, 7, padding=3),
     "global-mean": Calls(lambda x: x.mean((2, 3)).view(-1, 4, 1, 1)),
     "channel-norm": Calls(channel_norm, nn.LayerNorm(4)),
-    "instance-norm": nn.InstanceNorm2d(4, affine=True),
+    "instance-norm": nn.Sequential(
+        nn.Conv2d(4, 16, 1), nn.InstanceNorm2d(16, affine=True), nn.Conv2d(16, 4, 1)
+    ),
 }
 X = torch.randn(1, 3, 6, 8)
 
@@ -148,6 +150,11 @@ def test_a_softmax_over_the_width_is_not_taken_over_the_channels():
     note_if_stock_works(model, X, target="xnnpack")
 
 
+def convolve_with_itself(x):
+    x = x.repeat(1, 2, 1, 1)
+    return F.conv2d(x, x.view(6, 1, 6, 8), groups=6)
+
+
 def written_view(x):
     x = x + 1
     x[0].mul_(2)
@@ -169,7 +176,9 @@ def written_view(x):
         (Calls(lambda x: attend(x, x[:, :1], x[:, :1], enable_gqa=True)), "different batches"),
         (Calls(lambda x: x.softmax(1, torch.float64)), "changes the type"),
         (Calls(lambda x: F.interpolate(x, scale_factor=1.5)), "not whole numbers"),
-        (Calls(lambda x: F.conv2d(x, x.view(3, 1, 6, 8), groups=3)), "constant weights"),
+        (nn.Sequential(nn.Conv2d(3, 8, 1), nn.InstanceNorm2d(8)), "below 16 channels"),
+        (nn.Conv2d(3, 3, 6, groups=3), "so few channels"),
+        (Calls(convolve_with_itself), "constant weights"),
         (nn.Conv2d(3, 3, (8, 9), padding=4), "odd number of rows"),
     ],
 )

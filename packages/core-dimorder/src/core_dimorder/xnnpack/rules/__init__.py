@@ -1,7 +1,6 @@
 """The forms that XNNPACK wants. At each node, the first rule that offers a rewrite wins."""
 
 from core_dimorder.backends.xnnpack import UNSHARE_WEIGHT
-from core_dimorder.movement.norms import INSTANCE_NORM
 from core_dimorder.movement.permutations import FOLD_PERMUTATION
 from core_dimorder.xnnpack.rules import (
     attention,
@@ -34,7 +33,7 @@ _FORMS = (
     convolutions.PATCHES,
     means.MEAN,
     means.CHANNEL_NORM,
-    INSTANCE_NORM,
+    means.INSTANCE_NORM,
 )
 # A permutation is matched as the model spells it, so it goes before the rules that respell.
 FOR_SPEED = (

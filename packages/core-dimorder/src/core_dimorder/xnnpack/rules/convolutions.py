@@ -34,6 +34,7 @@ CONVOLUTIONS = {aten.conv2d.default, aten.conv2d.padding}
 # Above this, a depthwise convolution runs as one matrix product for each channel.
 MAX_TAPS = 25
 _MAX_PIECES = 16
+_MIN_DEPTHWISE_CHANNELS = 4
 # Matrix kernels compute at least 8 output channels at a time, on Arm as on x86.
 _NARROW = 4
 # With fewer products for each output, the permute costs more than the wider kernel saves.
@@ -148,6 +149,8 @@ def _check_depthwise(node: Node, context: Context) -> Rewrite | Refusal | None:
     channels, depth, *window = shape(arguments(node)["weight"])
     if depth != 1 or channels != arguments(node)["groups"] or math.prod(window) <= MAX_TAPS:
         return None
+    if channels < _MIN_DEPTHWISE_CHANNELS:
+        return Refusal("left as it is: so few channels would leave the fast kernels' vectors empty")
     if (conv := Convolution.of(node, context)) is None:
         return Refusal("left as it is: it needs a batch, constant weights and even padding")
     kernels = split_kernel(conv.weight)

@@ -1,6 +1,7 @@
-"""Means in the forms that XNNPACK takes without leaving NHWC.
+"""Means in the forms that XNNPACK takes, and the norms that are made of them.
 
 x.mean((2, 3))                   ->  x.mean((2, 3), keepdim=True).reshape(n, c)
+instance_norm(x)                 ->  means and products
 permute, layer_norm, permute     ->  products, with 1 x 1 convolutions for the means over channels
 """
 
@@ -12,11 +13,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder.graph import arguments, dtype, operand, rank, shape
+from core_dimorder.movement import norms
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
 from core_dimorder.xnnpack.rules.support import arrives_in_nhwc, obstacle, reshape
 
 aten = torch.ops.aten
+
+# In NHWC, arithmetic with one value for each channel is slow on fewer channels than this.
+_FULL_VECTOR = 16
 
 
 def global_mean(x: Tensor) -> Tensor:
@@ -44,6 +49,18 @@ def over_channels(
     return result if bias is None else result + bias.view(1, -1, 1, 1)
 
 
+def _check_instance_norm(node: Node, context: Context) -> Rewrite | Refusal | None:
+    answer = norms.check(node, context)
+    if not isinstance(answer, Rewrite):
+        return answer
+    channels = shape(node)[1]
+    if not (isinstance(channels, int) and channels >= _FULL_VECTOR):
+        return Refusal(f"left as it is: the CPU kernel is faster below {_FULL_VECTOR} channels")
+    if not arrives_in_nhwc(operand(node)):
+        return Refusal("left as it is: with no convolution before it, the CPU kernel is faster")
+    return obstacle(node, dynamic=True) or answer
+
+
 def _permutes(node: Node, order: list[int]) -> bool:
     axes = arguments(node)["dims"] if node.target is aten.permute.default else []
     return [axis % 4 for axis in axes] == order
@@ -69,4 +86,5 @@ def _check_layer_norm(node: Node, context: Context) -> Rewrite | Refusal | None:
 
 
 MEAN = Rule("global-mean", {aten.mean.dim}, _check_mean)
+INSTANCE_NORM = Rule("instance-norm", norms.INSTANCE_NORM.operators, _check_instance_norm)
 CHANNEL_NORM = Rule("channel-norm", {aten.layer_norm.default}, _check_layer_norm)
