@@ -4,6 +4,7 @@ import io
 import statistics
 import time
 from functools import cache
+from itertools import count, takewhile
 
 import onnxruntime
 import pytest
@@ -18,7 +19,8 @@ from xnnpack_models import MODELS, SMALL_MODELS, build
 from core_dimorder import to_edge_transform_and_lower
 from core_dimorder.xnnpack import XnnpackPartitioner, XNNPACKQuantizer
 
-ROUNDS = 9
+# A fast model gets more rounds, until its race has taken this many seconds.
+ROUNDS, SECONDS = 9, 4
 # Stock cannot lower these models in channels_last, so that row is over its contiguous program.
 SETTINGS = [("fp32", 1), ("fp32", 2), ("int8", 1), ("channels_last", 1)]
 
@@ -68,7 +70,8 @@ def on_onnx_runtime(model, x, threads):
 def race(sides, clock):
     """The shortest time of each side, over rounds that run them all, in alternating order."""
     times = {side: [] for side in sides}
-    for index in range(ROUNDS + 1):
+    end = clock() + SECONDS
+    for index in takewhile(lambda index: index <= ROUNDS or clock() < end, count()):
         for side in list(sides)[:: 1 if index % 2 else -1]:
             run, x = sides[side]
             start = clock()

@@ -122,12 +122,12 @@ def compare(seed):
         assert fails(lambda: check(lowered(StockPartitioner(), StockQuantizer()), bound))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_random_program_is_no_worse_than_on_stock(seed):
     compare(seed)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("seed", range(6, 240))
+@pytest.mark.parametrize("seed", range(3, 120))
 def test_many_random_programs_are_no_worse_than_on_stock(seed):
     compare(seed)

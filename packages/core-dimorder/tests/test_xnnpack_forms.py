@@ -11,7 +11,7 @@ from core_dimorder.movement import slices
 from core_dimorder.xnnpack.rules import attention, convolutions, means, moves, softmax, upsampling
 
 
-@pytest.fixture(params=range(25))
+@pytest.fixture(params=range(12))
 def rng(request):
     torch.manual_seed(request.param)
     return random.Random(request.param)

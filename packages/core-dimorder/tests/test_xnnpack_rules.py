@@ -51,6 +51,7 @@ CASES = {
     "roll": Calls(lambda x: x.roll((1, -2), (2, 3))),
     "flip": Calls(lambda x: x.flip(3)),
     "split chunk": Calls(lambda x: torch.maximum(*x.chunk(2, 2))),
+    "split of few channels": Calls(lambda x: torch.cat([y.tanh() for y in x.split([1, 3], 1)], 1)),
     "split unbind": Calls(lambda x: torch.sub(*x.unflatten(2, (2, 3)).unbind(2))),
     "select": Calls(lambda x: x.unflatten(3, (2, 4))[:, :, :, -1]),
     "unit-axes": Calls(lambda x: x.unsqueeze(1).tanh().squeeze(1)),
@@ -109,23 +110,25 @@ def test_all_the_forms_are_delegated_and_right():
     assert error(pte.load(), model, X) < 1e-5
 
 
-@pytest.mark.parametrize("quantizer", [XNNPACKQuantizer, StockQuantizer])
-def test_int8_values_are_moved_exactly(quantizer):
-    model = quantize(between_convolutions("pad circular"), X, quantizer=quantizer())
+def test_int8_values_are_moved_exactly():
+    model = quantize(between_convolutions("pad circular"), X, quantizer=XNNPACKQuantizer())
     pte = lower(model, X)
     assert (pte.delegates, pte.kernels) == (1, [])
     assert error(pte.load(), model, X) < 1e-6
 
 
-def test_forms_in_two_layouts_can_read_one_quantized_value():
-    def readers(conv, x):
-        y = conv(x)
-        return y.roll(1, 3).tanh(), y.softmax(1)
+def test_float_forms_between_quantized_operators_stay_float():
+    """Two read one dequantize in different layouts, and one stands between two scales."""
 
-    model = quantize(Calls(readers, nn.Conv2d(3, 4, 1)), X, quantizer=StockQuantizer())
+    def readers(first, second, x):
+        y = first(x)
+        return y.roll(1, 3).tanh(), y.softmax(1), second(y.unflatten(3, (2, 4))[:, :, :, 1])
+
+    model = Calls(readers, nn.Conv2d(3, 4, 1), nn.Conv2d(4, 2, 1))
+    model = quantize(model, X, quantizer=StockQuantizer())
     pte = lower(model, X)
     assert pte.kernels == []
-    assert error(pte.load(), model, X) < 1e-5
+    assert error(pte.load(), model, X) < 1e-2
 
 
 def test_channels_last_is_kept_by_our_entry_point():

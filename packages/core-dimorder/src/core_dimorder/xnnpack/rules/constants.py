@@ -12,12 +12,14 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from core_dimorder.graph import dtype, is_tensor, operand, operator_of, rank, shape
 from core_dimorder.movement.constants import constant_folding
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite, Rule
 from core_dimorder.xnnpack.rules.support import (
+    SHORT_RUN,
     arrives_in_nhwc,
     is_wanted_in_nhwc,
     name_of,
@@ -58,6 +60,8 @@ def _check_broadcast(node: Node, context: Context) -> Rewrite | None:
     if not (is_an_image and arrives_in_nhwc(x) and is_wanted_in_nhwc(node)):
         return None
     constant = torch.as_tensor(value, dtype=dtype(node)).detach()
+    if constant.numel() > 1 and not statically_known_true(shape(node)[1] >= SHORT_RUN):
+        return None
     sizes = [*[1] * (4 - constant.dim()), *constant.shape]
     flat = constant.flatten().clone()
     return Rewrite(

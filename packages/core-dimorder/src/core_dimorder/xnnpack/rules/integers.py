@@ -6,7 +6,7 @@ own, with equal parameters. Moving commutes with quantizing, so the result is ex
     quantize(roll(dequantize(q)))  ->  Q(cat(DQ(Q(slice(DQ(q)))), DQ(Q(slice(DQ(q))))))
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -56,12 +56,27 @@ def unsharing(rule: Rule) -> Rule:
     return replace(rule, check=check)
 
 
+def would_look_quantized(node: Node) -> bool:
+    """Whether a quantize after `node` would make XNNPACK take it for an integer operator.
+
+    A reshape or a slice then fails to load, unless its two scales happen to be equal.
+    """
+    operands = node.all_input_nodes
+    return bool(operands) and all(each.target is DEQUANTIZE for each in operands)
+
+
+def has_foreign_integers(node: Node, results: Iterable[Node]) -> bool:
+    """Whether `node` reads or gives a quantized type other than int8."""
+    neighbours = [operand(node), *(user for result in results for user in result.users)]
+    return any(n.target in (QUANTIZE, DEQUANTIZE) and _grid(n) is None for n in neighbours)
+
+
 def moved_by(result: Node, source: Node, move: Move) -> dict[Node, Replacement]:
     """The replacements that make `result` the value `move(source)`."""
     users = list(result.users)
     grids = {_grid(user) if user.target is QUANTIZE else None for user in users}
     grid = grids.pop() if len(grids) == 1 else None
-    if grid is None:
+    if grid is None or would_look_quantized(source):
         return {result: partial(move, source)}
     own = _grid(source) if source.target is DEQUANTIZE else None
     if own is None:
@@ -101,6 +116,9 @@ class _EachStepQuantized(TorchFunctionMode):
         if func not in _STEPS:
             return func(*args, **(kwargs or {}))
         first, *others = args
+        if func is Tensor.permute:
+            # Integers with a permute's strides would need a copy, which runs on the CPU.
+            func, others = torch.permute_copy, [others[0] if len(others) == 1 else others]
         if isinstance(first, Tensor):
             floats = DEQUANTIZE(first, *self._grid)
         else:

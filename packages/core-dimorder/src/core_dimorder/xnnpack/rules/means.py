@@ -16,12 +16,9 @@ from core_dimorder.graph import arguments, dtype, operand, rank, shape
 from core_dimorder.movement import norms
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
-from core_dimorder.xnnpack.rules.support import arrives_in_nhwc, obstacle, reshape
+from core_dimorder.xnnpack.rules.support import SHORT_RUN, arrives_in_nhwc, obstacle, reshape
 
 aten = torch.ops.aten
-
-# In NHWC, arithmetic with one value for each channel is slow on fewer channels than this.
-_FULL_VECTOR = 16
 
 
 def global_mean(x: Tensor) -> Tensor:
@@ -54,8 +51,8 @@ def _check_instance_norm(node: Node, context: Context) -> Rewrite | Refusal | No
     if not isinstance(answer, Rewrite):
         return answer
     channels = shape(node)[1]
-    if not (isinstance(channels, int) and channels >= _FULL_VECTOR):
-        return Refusal(f"left as it is: the CPU kernel is faster below {_FULL_VECTOR} channels")
+    if not (isinstance(channels, int) and channels >= SHORT_RUN):
+        return Refusal(f"left as it is: the CPU kernel is faster below {SHORT_RUN} channels")
     if not arrives_in_nhwc(operand(node)):
         return Refusal("left as it is: with no convolution before it, the CPU kernel is faster")
     return obstacle(node, dynamic=True) or answer

@@ -9,20 +9,29 @@ expand, alias or pad that changes nothing       ->  its operand
 
 from collections.abc import Mapping
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from core_dimorder.graph import arguments, is_tensor, operand, rank, shape
+from core_dimorder.graph import arguments, is_tensor, operand, operator_of, rank, shape
 from core_dimorder.movement import pads, slices
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
-from core_dimorder.xnnpack.rules.integers import DEQUANTIZE, QUANTIZE, Move, moved_by
+from core_dimorder.xnnpack.rules.integers import (
+    DEQUANTIZE,
+    QUANTIZE,
+    Move,
+    has_foreign_integers,
+    moved_by,
+    would_look_quantized,
+)
 from core_dimorder.xnnpack.rules.support import (
     MAX_CONCAT,
+    SHORT_RUN,
+    arrives_in_nhwc,
     isolation,
     obstacle,
     reshape,
@@ -30,14 +39,13 @@ from core_dimorder.xnnpack.rules.support import (
 
 aten = torch.ops.aten
 
-# Below this many elements in a row, a slice spends its time on rows and not on copying.
-_SHORT_RUN = 16
-
 
 def moved(node: Node, moves: Mapping[Node, Move], reason: str) -> Rewrite | Refusal:
     """Compute each result of `node` by its move of the first operand."""
     if refusal := isolation(node):
         return refusal
+    if has_foreign_integers(node, moves):
+        return Refusal("left as it is: XNNPACK moves quantized values only as int8")
     replacements: dict[Node, Replacement] = {}
     for result, move in moves.items():
         replacements |= moved_by(result, operand(node), move)
@@ -47,11 +55,14 @@ def moved(node: Node, moves: Mapping[Node, Move], reason: str) -> Rewrite | Refu
 def _removed(node: Node, context: Context) -> Rewrite | None:
     """Remove `node`, which changes nothing, unless that would join what it keeps apart."""
     source = operand(node)
-    # A method's result needs memory of its own. After a dequantize, XNNPACK would take the next
-    # operator for an integer one, whatever its parameters.
+    # A method's result needs memory of its own.
     if any(user.op == "output" for user in node.users) or context.is_written(node):
         return None
-    if source.target is DEQUANTIZE and any(user.target is not QUANTIZE for user in node.users):
+    # No operator may come to stand between a dequantize and a quantize with another scale.
+    quantizes = [user.target is QUANTIZE for user in node.users]
+    if source.target is DEQUANTIZE and not all(quantizes):
+        return None
+    if would_look_quantized(source) and any(quantizes):
         return None
     return Rewrite("removed, since it changes nothing", {node: source})
 
@@ -92,7 +103,7 @@ def _check_roll(node: Node, context: Context) -> Rewrite | Refusal | None:
 def flip(x: Tensor, axes: list[int]) -> Tensor:
     """`x.flip(axes)`. A long axis with short runs after it is brought to the front first."""
     for axis in axes:
-        if x.shape[axis] > MAX_CONCAT and x.shape[axis + 1 :].numel() < _SHORT_RUN and axis > 0:
+        if x.shape[axis] > MAX_CONCAT and x.shape[axis + 1 :].numel() < SHORT_RUN and axis > 0:
             order = [axis, *(other for other in range(x.dim()) if other != axis)]
             back = [order.index(other) for other in range(x.dim())]
             x = slices.flip(x.permute(order), 0, MAX_CONCAT).permute(back)
@@ -122,6 +133,12 @@ def _check_split(node: Node, context: Context) -> Rewrite | Refusal | None:
     axis, values = arguments(node)["dim"], node.meta["val"]
     drops_axis = node.target is aten.unbind.int
     edges = [0, *accumulate(1 if drops_axis else value.shape[axis] for value in values)]
+    x, width = operand(node), min(stop - start for start, stop in pairwise(edges))
+    if rank(x) == 4 and axis % 4 == 1 and width < SHORT_RUN and arrives_in_nhwc(x):
+        # The reshape ends NHWC. The new split is then rewritten as any other.
+        _, *others = arguments(node).values()
+        again = partial(lambda y: operator_of(node)(y.reshape(y.shape), *others), x)
+        return Rewrite("given NCHW, where a few channels are one run of memory", {node: again})
     moves: dict[Node, Move] = {}
     for item in node.users:
         index = item.args[1] % len(values)  # type: ignore[operator]

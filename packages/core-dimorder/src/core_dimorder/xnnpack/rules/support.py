@@ -9,14 +9,12 @@ from operator import getitem
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from core_dimorder._upstream import ASSERT_METADATA, is_control_flow
+from core_dimorder._upstream import ASSERT_METADATA
 from core_dimorder.graph import (
-    all_nodes,
     dtype,
-    graph_modules,
     is_static,
     is_tensor,
     operator_of,
@@ -28,6 +26,8 @@ from core_dimorder.rules.rule import Refusal, Rewrite, Rule
 
 MAX_RANK = 6
 MAX_CONCAT = 5
+# On shorter runs of memory, a kernel spends its time on going from one run to the next.
+SHORT_RUN = 16
 
 # XNNPACK runs these in NHWC, keeps that layout through the next set, and takes the last as well.
 _NEED_NHWC = "conv2d conv_transpose2d max_pool2d avg_pool2d adaptive_avg_pool2d upsample_bilinear2d"
@@ -38,7 +38,6 @@ _OTHERS = """conv1d conv_transpose1d linear addmm mm bmm matmul scaled_dot_produ
     hardsigmoid permute transpose t view reshape flatten unflatten pixel_shuffle pixel_unshuffle"""
 NEED_NHWC, KEEP_LAYOUT = set(_NEED_NHWC.split()), set(_KEEP_LAYOUT.split())
 DELEGATED = NEED_NHWC | KEEP_LAYOUT | set(_OTHERS.split())
-_CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan")
 # How many nodes a search for a convolution looks at, so that it takes constant time.
 _HORIZON = 32
 
@@ -56,27 +55,11 @@ def where_it_pays(rule: Rule) -> Rule:
     """
 
     def check(node: Node, context: Context) -> Rewrite | Refusal | None:
-        if not node.users or context.is_constant(node) or node.graph in _bodies(context):
+        if not node.users or context.is_constant(node) or context.in_control_flow(node):
             return None
         return rule.check(node, context)
 
     return replace(rule, check=check)
-
-
-def _bodies(context: Context) -> set[Graph]:
-    if _bodies not in context.memo:
-        calls = [n for n in all_nodes(context._draft.root) if _is_control_flow(n)]
-        names = [(n.graph.owning_module, n.target) for call in calls for n in call.all_input_nodes]
-        found = [getattr(owner, str(name), None) for owner, name in names]
-        bodies = [each for each in found if isinstance(each, GraphModule)]
-        context.memo[_bodies] = {inner.graph for body in bodies for inner in graph_modules(body)}
-    graphs: set[Graph] = context.memo[_bodies]
-    return graphs
-
-
-def _is_control_flow(node: Node) -> bool:
-    """An autocast or no_grad region is not: lowering inlines it."""
-    return is_control_flow(node) and getattr(node.target, "__name__", "") in _CONTROL_FLOW
 
 
 def obstacle(node: Node, *, dynamic: bool = False, operands: Iterable[Node] = ()) -> Refusal | None:

@@ -27,6 +27,7 @@ aten = torch.ops.aten
 
 UPSAMPLINGS = {aten.upsample_nearest2d.vec, aten._upsample_nearest_exact2d.vec}
 _MAX_FACTOR = 8
+_MIN_CHANNELS = 3
 
 
 def by_copies(x: Tensor, factors: Pair, from_nhwc: bool) -> Tensor:
@@ -122,6 +123,8 @@ def _check(node: Node, context: Context) -> Rewrite | Refusal | None:
         return Refusal(f"left as it is: its factors are not whole numbers up to {_MAX_FACTOR}")
     if factors == (1, 1):
         return None
+    if statically_known_true(shape(node)[1] < _MIN_CHANNELS):
+        return Refusal(f"left as it is: the CPU kernel is faster below {_MIN_CHANNELS} channels")
     move = partial(by_copies, factors=factors, from_nhwc=arrives_in_nhwc(operand(node)))
     return obstacle(node) or moved(node, {node: move}, "rewritten as concats of copies")
 
