@@ -30,7 +30,14 @@ _LAYOUTS = [
     functools.partial(layout_sites, operators=each) for each in (ANY_LAYOUT, MOVES, {"FLIP"})
 ]
 _STAGES: list[Stage] = [*_LAYOUTS, transpose_sites]
-ETHOS_U_STAGES: list[Stage] = [volume_sites, split_sites, *_STAGES, border_sites, copy_sites]
+ETHOS_U_STAGES: list[Stage] = [
+    split_sites,
+    *_LAYOUTS,
+    volume_sites,
+    transpose_sites,
+    border_sites,
+    copy_sites,
+]
 
 # A sketch is not the real delegate, so a form must save this share of it.
 _MARGIN = 0.01

@@ -81,8 +81,14 @@ def _structure(results: Sequence[Value]) -> Hashable:
     rows = []
     for value in in_order(results):
         index[value] = len(index)
-        settings = (value.args, tuple(value.kwargs.items()))
-        given = value.operands if value.op in ("RESCALE", "CLAMP") else settings
+        given: object = (value.args, tuple(value.kwargs.items()))
+        if value.op in ("RESCALE", "CLAMP"):
+            given = value.operands
+        elif value.op == "SLICE" and len(value.operands) == 1:
+            given = (
+                value.operands,
+                value.starts[-1],
+            )  # Only among the channels does its place matter.
         arguments = map_aggregate(given, lambda a: index[a] if isinstance(a, Value) else a)
         rows.append((value.op, value.shape, value.dtype, arguments))
     return tuple(rows), tuple(map(index.__getitem__, results))
