@@ -21,8 +21,8 @@ ESTIMATED = "estimated by Vela"
 
 
 @functools.cache
-def without_a_flip(target):
-    return lower(*flip_between_convolutions(()), target, stock=True)
+def without_a_flip(target, *, stock):
+    return lower(*flip_between_convolutions(()), target, stock=stock).cycles
 
 
 def flip_between_convolutions(dims):
@@ -54,12 +54,14 @@ def both(benchmark, model, inputs, target):
 def test_a_flip_between_convolutions(benchmark, figure, target, axes, goal):
     dims = tuple("NCHW".index(axis) for axis in axes)
     stock, fixed = both(benchmark, *flip_between_convolutions(dims), target)
-    name, baseline = f"{target}, flip of {axes}", without_a_flip(target).cycles
-    figure(f"{name}: extra cycles", fixed.cycles - baseline, kind=ESTIMATED)
+    name = f"{target}, flip of {axes}"
+    extra = fixed.cycles - without_a_flip(target, stock=False)
+    figure(f"{name}: extra cycles", extra, kind=ESTIMATED)
     figure(f"{name}: SRAM in KiB", round(fixed.sram_kib), kind=ESTIMATED)
     if stock.is_whole:  # Otherwise Vela's figures for stock leave out the CPU's share.
-        share = (fixed.cycles - baseline) / (stock.cycles - baseline)
-        figure(f"{name}: stock's extra cycles", stock.cycles - baseline, kind=ESTIMATED)
+        stocks_extra = stock.cycles - without_a_flip(target, stock=True)
+        share = extra / stocks_extra
+        figure(f"{name}: stock's extra cycles", stocks_extra, kind=ESTIMATED)
         figure(f"{name}: extra cycles over stock's", share, kind=ESTIMATED, target=goal)
         figure(f"{name}: stock's SRAM in KiB", round(stock.sram_kib), kind=ESTIMATED)
 

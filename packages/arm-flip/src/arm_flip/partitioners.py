@@ -52,7 +52,7 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
         require_hooks(arm_pass_manager, *(f"register_pass_insertions_{p[1]}" for p in PLACES))
         require_hooks(arm_passes, *(name for _, _, name in PLACES))
         super().__init__(compile_spec, *args, **kwargs)
-        self.max_sram_growth = max_sram_growth
+        self.max_sram_growth: float = float(max_sram_growth)
         self._reasons: dict[Node, str] = {}
 
     def rewrite(self, program: ExportedProgram) -> tuple[ExportedProgram, list[Finding]]:

@@ -1,7 +1,7 @@
 """What values cost on a target: Vela's estimate on an Ethos-U, and elsewhere the elements moved."""
 
 from collections.abc import Hashable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch.fx.node import map_aggregate
@@ -81,7 +81,7 @@ def _structure(results: Sequence[Value]) -> Hashable:
     rows = []
     for value in in_order(results):
         index[value] = len(index)
-        given: object = (value.args, tuple(value.kwargs.items()))
+        given: Any = (value.args, tuple(value.kwargs.items()))
         if value.op in ("RESCALE", "CLAMP"):
             given = value.operands
         elif value.op == "SLICE" and len(value.operands) == 1:

@@ -12,7 +12,8 @@ from arm_flip.lowering.values import Value
 
 
 def spell_out_flip(value: Value, target: Target) -> Value:
-    x, axes, merged = value.args
+    x: Value = value.args[0]
+    _, axes, merged = value.args
     if not value.is_fixed or (axes and not merged and target.accepts(len(x.shape), axes)):
         for axis in axes:
             x = value.but(op="REVERSE", args=(x,), kwargs={"axis": axis}, node=None)
@@ -21,8 +22,7 @@ def spell_out_flip(value: Value, target: Target) -> Value:
         parts = (value.shape[:start], value.shape[start:stop], value.shape[stop:])
         x = x.reshape((1, *map(math.prod, parts)))
         x = x.then("REVERSE", x.shape).but(kwargs={"axis": 2})
-    result: Value = x.reshape(value.shape)
-    return result
+    return x.reshape(value.shape)
 
 
 def _runs(axes: Sequence[int], shape: Sequence[int]) -> list[tuple[int, int]]:

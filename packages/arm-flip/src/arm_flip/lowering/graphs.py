@@ -44,7 +44,7 @@ def read(graph: Graph, constants: Mapping[Node, Tensor]) -> dict[Node, Any]:
         values[node] = Value(
             CONSTANT if node in constants else op,
             args,
-            tuple(example.shape) if is_fixed else (),  # type: ignore[union-attr]
+            tuple(example.shape) if is_fixed else (),
             getattr(example, "dtype", torch.bool),
             kwargs,
             node.meta,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from executorch.backends.arm.tosa.mapping import TosaSpecialDtype
@@ -97,7 +97,7 @@ class Layer:
     def after(self, head: Value, channels: list[int] | None = None) -> "Layer":
         steps = [head]
         for step in self.steps[1:]:
-            args = [steps[-1], *step.args[1:]]
+            args: list[Any] = [steps[-1], *step.args[1:]]
             if channels and is_per_channel(step):
                 args[2] = [args[2][channel] for channel in channels]
             steps.append(step.but(args=tuple(args), shape=head.shape))

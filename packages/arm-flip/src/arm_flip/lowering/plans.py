@@ -45,7 +45,8 @@ def by_image_transpose(x: Value, step: Transposition) -> Value:
 
 def by_slices(x: Value, step: Transposition, copy: Callable[[Value], Value] = lambda x: x) -> Value:
     """Swap two axes by slicing along the shorter one: (A, X, 2, C) -> cat of two (A, X, C)."""
-    outer, first, second, inner = step.swap or ()
+    assert step.swap
+    outer, first, second, inner = step.swap
     if second <= first:
         x = x.reshape((1, outer, first, second * inner))
         return cat([copy(x.narrow(3, index * inner, inner)) for index in range(second)], 2)

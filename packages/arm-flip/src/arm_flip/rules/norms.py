@@ -10,7 +10,7 @@ partitioner rewrites it with scales that hold for any input:
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from executorch.backends.arm.common.annotation_meta import ArmAnnotationInfo
@@ -95,7 +95,9 @@ def check(node: Node, context: Context) -> Rewrite | Refusal | None:
         return Refusal(f"stays on the CPU: {obstacle}")
     channels = shape(node)[1]
     weight, bias = (
-        torch.full((channels,), default) if given[name] is None else context.constant(given[name])
+        cast(Tensor, context.constant(given[name]))
+        if given[name]
+        else torch.full((channels,), default)
         for name, default in (("weight", 1.0), ("bias", 0.0))
     )
     (weight, largest_weight), (bias, largest_bias) = narrowed(weight), narrowed(bias)
@@ -104,7 +106,7 @@ def check(node: Node, context: Context) -> Rewrite | Refusal | None:
     bounds = largest_weight, largest_bias, scale * max(highest - zero_point, zero_point - lowest)
     eps = max(given["eps"] / source.args[1] ** 2, 1e-6)
 
-    def replacement(q: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def replacement(q: Any, weight: Tensor, bias: Tensor) -> Tensor:
         image = q if q.dim() == 4 else q.reshape(_as_image(q.shape))
         result: Tensor = QUANTIZE(in_levels(image, weight, bias, eps, bounds), *qparams)
         return result if q.dim() == 4 else result.reshape(q.shape)
