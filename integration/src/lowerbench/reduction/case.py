@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from core_dimorder.graph import all_nodes
 from lowerbench._upstream import schema_name
 from lowerbench.checks.blame import locate, where
 from lowerbench.errors import printable
@@ -78,11 +79,10 @@ def _write(
     is_encoded = any(values.is_encoded(x) for name, (_, x) in tensors.items() if name not in random)
     inputs = [node for node, value in piece.inputs.items() if isinstance(value, Tensor)]
     branches = {n.name: x for n, x in piece.constants.items() if isinstance(x, GraphModule)}
-    graphs = [inner for x in branches.values() for inner in x.modules() if hasattr(inner, "graph")]
 
     lines = [FIRST_LINE, "#", *(f"# {printable(line)}".rstrip() for line in header), ""]
     lines += ["import base64"] * is_encoded
-    lines += _imports([*piece.body, *(n for inner in graphs for n in inner.graph.nodes)], script)
+    lines += _imports([*piece.body, *(n for x in branches.values() for n in all_nodes(x))], script)
     for name, branch in branches.items():
         lines += ["", "", *_function(name, branch)]
     lines += ["", "", "class Case(torch.nn.Module):"]

@@ -40,9 +40,12 @@ def keep(request: Request, output: Path, timeout: float | None) -> Ending:
         try:
             log = folder.log("reduce")
             work = partial(_reduce, request, Path(scratch), folder.log("case"))
-            task = Task(None, work, log, leads_group=True)
+            task: Task[None, Outcome | Progress | Rejected] = Task(
+                None, work, log, leads_group=True
+            )
             say("importing the toolchains")
-            with contextlib.closing(supervise([task], timeout=timeout)) as events:
+            events = supervise([task], timeout=timeout)
+            with contextlib.closing(events):
                 for _, event in events:
                     match event:
                         case Progress():

@@ -189,7 +189,7 @@ def _inline_grad_modes(module: GraphModule) -> None:
     while calls := graph.find_nodes(op="call_function", target=wrapper):
         call = calls[0]
         _, attribute, *operands = call.args
-        inner = module.get_submodule(attribute.target).graph
+        inner: Any = module.get_submodule(attribute.target).graph
         copies = dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
         with graph.inserting_before(call):
             results: Any = graph.graph_copy(inner, copies)
