@@ -40,7 +40,7 @@ def with_profile(result: Result, kind: str, steps: Sequence[Timed]) -> Result:
             key,
             count=len(group),
             ms=sum(step.ms for step in group),
-            cycles=sum(step.cycles or 0 for step in group) or None,
+            cycles=None if group[0].cycles is None else sum(step.cycles or 0 for step in group),
         )
         for key, group in groups.items()
     ]
