@@ -23,6 +23,8 @@ from core_dimorder.xnnpack import XnnpackPartitioner, XNNPACKQuantizer
 ROUNDS, SECONDS = 9, 4
 # Stock cannot lower these models in channels_last, so that row is over its contiguous program.
 SETTINGS = [("fp32", 1), ("fp32", 2), ("int8", 1), ("channels_last", 1)]
+# Stock's int8 programs do not run: one convolution is called twice, or has a computed kernel.
+NO_INT8_BASELINE = {"flip_averaging", "sharpening"}
 
 
 class TimedPartitioner(XnnpackPartitioner):
@@ -101,7 +103,9 @@ def test_latency_over_stock_and_onnx_runtime(form, threads, benchmark, figure):
     label, times = f"{form}, {threads} thread(s)", {}
 
     def run_all():
-        times.update({name: measure(name, form, threads) for name in MODELS | SMALL_MODELS})
+        for name in MODELS | SMALL_MODELS:
+            if form != "int8" or name not in NO_INT8_BASELINE:
+                times[name] = measure(name, form, threads)
 
     benchmark.pedantic(run_all, rounds=1)
     for other in [side for side in times["espcn"] if side != "ours"]:

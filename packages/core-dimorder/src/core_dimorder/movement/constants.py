@@ -112,7 +112,8 @@ class _Folding:
             elif _may_run(node) and all(each in sources for each in operands):
                 sources[node] = frozenset().union(*(sources[each] for each in operands))
 
-        plan, vanishes = {}, set()
+        plan: dict[Node, int] = {}
+        vanishes: set[Node] = set()
         for node in reversed(sources):
             if node.op != "call_function":
                 continue

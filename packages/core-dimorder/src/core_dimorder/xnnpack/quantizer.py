@@ -42,7 +42,7 @@ class XNNPACKQuantizer(RuleQuantizer, stock.XNNPACKQuantizer):  # type: ignore[m
 
         With an observer on each side, stock rounds the same values twice.
         """
-        model = super().annotate(model)
+        super().annotate(model)
         for node in filter(_copies_values, model.graph.nodes):
             source = operand(node)
             if Q_ANNOTATION_KEY in node.meta or not _is_static(_annotation(source).output_qspec):

@@ -8,6 +8,7 @@ for the next convolution. A constant that comes out of a reshape is transposed l
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ def _is_reshaped_for_arithmetic(node: Node, context: Context) -> bool:
 
 
 def _with_reshaped(
-    operator: Callable[..., Tensor], x: Tensor, flat: Tensor, sizes: list[int], is_first: bool
+    operator: Callable[..., Tensor], x: Any, flat: Tensor, sizes: list[int], is_first: bool
 ) -> Tensor:
     return operator(flat.view(sizes), x) if is_first else operator(x, flat.view(sizes))
 

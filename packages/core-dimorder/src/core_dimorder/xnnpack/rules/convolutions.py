@@ -8,7 +8,7 @@ patches of an image          ->  a permute and a linear layer
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -47,7 +47,7 @@ _MIN_PATCH = 8
 class Convolution:
     """A 2-D convolution of a batch, with constant weights and the same padding on both sides."""
 
-    x: Node
+    x: Any  # A node, which a replacement passes for a tensor.
     weight: Tensor
     bias: Tensor | None
     stride: Pair

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Defines the quantized operators.
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -21,11 +20,9 @@ from torch.overrides import TorchFunctionMode
 from core_dimorder.graph import arguments, operand, operator_of
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
+from core_dimorder.xnnpack._upstream import DEQUANTIZE, QUANTIZE
 
-Move = Callable[[Tensor], Tensor]
-
-QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
-DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
+Move = Callable[[Any], Tensor]
 
 _STEPS = {torch.cat, torch.ops.aten.slice.Tensor, Tensor.reshape, Tensor.permute}
 
@@ -44,7 +41,7 @@ def unsharing(rule: Rule) -> Rule:
             return answer
         source, readers = shared[0], node.all_input_nodes
 
-        def again(*values: Tensor) -> object:
+        def again(*values: Any) -> object:
             given = dict(zip(readers, values, strict=True))
             given[source] = DEQUANTIZE(given[source], *source.args[1:], **source.kwargs)
             args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)

@@ -68,7 +68,7 @@ def _check_layer_norm(node: Node, context: Context) -> Rewrite | Refusal | None:
     before, (after, *others) = given["input"], node.users
     if others or not (_permutes(before, [0, 2, 3, 1]) and _permutes(after, [0, 3, 1, 2])):
         return None
-    x, channels = operand(before), shape(node)[-1]
+    x, channels = arguments(before)["self"], shape(node)[-1]
     if len(given["normalized_shape"]) != 1 or len(before.users) > 1 or not arrives_in_nhwc(x):
         return None
     if dtype(node) != torch.float32:

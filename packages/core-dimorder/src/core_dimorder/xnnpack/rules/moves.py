@@ -10,6 +10,7 @@ expand, alias or pad that changes nothing       ->  its operand
 from collections.abc import Mapping
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,9 +21,8 @@ from core_dimorder.graph import arguments, is_tensor, operand, operator_of, rank
 from core_dimorder.movement import pads, slices
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
+from core_dimorder.xnnpack._upstream import DEQUANTIZE, QUANTIZE
 from core_dimorder.xnnpack.rules.integers import (
-    DEQUANTIZE,
-    QUANTIZE,
     Move,
     has_foreign_integers,
     moved_by,
@@ -80,9 +80,12 @@ def _check_pad(node: Node, context: Context) -> Rewrite | Refusal | None:
     pad = pads.Pad.of(node)
     if pad is None or pad.mode == "constant" or not pad.padded_axes:
         return None
+    if pad.is_symbolic:
+        return Refusal("left as it is: XNNPACK needs static sizes here")
     # A replicated border joined by itself would be a concat of one value, which XNNPACK refuses.
     tools = pads.Toolbox(max_concat=None if pad.mode == "replicate" else MAX_CONCAT)
-    move = partial(pads.by_slices, amounts=pad.amounts, mode=pad.mode, tools=tools)
+    amounts = cast("list[int]", pad.amounts)
+    move = partial(pads.by_slices, amounts=amounts, mode=pad.mode, tools=tools)
     return obstacle(node) or moved(node, {node: move}, f"{pad} rewritten as slices and concats")
 
 
@@ -115,7 +118,7 @@ def flip(x: Tensor, axes: list[int]) -> Tensor:
 def _check_flip(node: Node, context: Context) -> Rewrite | Refusal | None:
     if refusal := obstacle(node):
         return refusal
-    named = {aten.fliplr.default: [1], aten.flipud.default: [0]}.get(node.target)
+    named = {aten.fliplr.default: [1], aten.flipud.default: [0]}.get(operator_of(node))
     given = named or arguments(node)["dims"]
     if not (axes := [axis % rank(node) for axis in given if shape(node)[axis] > 1]):
         return _removed(node, context)
@@ -141,7 +144,7 @@ def _check_split(node: Node, context: Context) -> Rewrite | Refusal | None:
         return Rewrite("given NCHW, where a few channels are one run of memory", {node: again})
     moves: dict[Node, Move] = {}
     for item in node.users:
-        index = item.args[1] % len(values)  # type: ignore[operator]
+        index = cast("int", item.args[1]) % len(values)
         start, stop = edges[index : index + 2]
         moves[item] = partial(_piece, axis=axis, start=start, stop=stop, sizes=shape(item))
     return moved(node, moves, "rewritten as slices")

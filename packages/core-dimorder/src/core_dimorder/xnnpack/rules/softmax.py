@@ -18,6 +18,7 @@ from core_dimorder.layout.strides import Layout, declared_layout
 from core_dimorder.movement.slices import cut
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
+from core_dimorder.xnnpack._upstream import CORE_SOFTMAX
 from core_dimorder.xnnpack.rules.support import (
     NEED_NHWC,
     arrives_in_nhwc,
@@ -30,7 +31,7 @@ from core_dimorder.xnnpack.rules.support import (
 
 aten = torch.ops.aten
 
-_SOFTMAXES = {aten.softmax.int, aten._softmax.default, aten.special_softmax.default}
+_SOFTMAXES = {aten.softmax.int, CORE_SOFTMAX, aten.special_softmax.default}
 _MAY_START_NHWC = NEED_NHWC | {"convolution", "mean", "prelu", "max", "amax", "instance_norm"}
 _END_NHWC = {"view", "reshape", "linear", "matmul", "scaled_dot_product_attention"}
 # XNNPACK's softmax makes three calls for each row, which cost more than a short row's arithmetic.

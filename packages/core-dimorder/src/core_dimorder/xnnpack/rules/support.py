@@ -65,7 +65,7 @@ def where_it_pays(rule: Rule) -> Rule:
 def obstacle(node: Node, *, dynamic: bool = False, operands: Iterable[Node] = ()) -> Refusal | None:
     """Why XNNPACK would not take a form of `node`, which may or may not suit `dynamic` sizes."""
     results = [node] if is_tensor(node) else list(node.users)
-    values = [*filter(is_tensor, operands or node.all_input_nodes), *results]
+    values = [each for each in operands or node.all_input_nodes if is_tensor(each)] + results
     for value in values:
         if dtype(value) not in (torch.float32, torch.float16):
             return Refusal(f"left as it is: XNNPACK does not take {dtype(value)}")

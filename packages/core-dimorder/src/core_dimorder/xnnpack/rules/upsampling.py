@@ -19,13 +19,14 @@ from core_dimorder.movement.constants import MAX_GROWTH
 from core_dimorder.movement.pads import Pad
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
+from core_dimorder.xnnpack._upstream import NEAREST_EXACT
 from core_dimorder.xnnpack.rules.convolutions import Convolution, Pair
 from core_dimorder.xnnpack.rules.moves import moved
 from core_dimorder.xnnpack.rules.support import arrives_in_nhwc, obstacle, pixels
 
 aten = torch.ops.aten
 
-UPSAMPLINGS = {aten.upsample_nearest2d.vec, aten._upsample_nearest_exact2d.vec}
+UPSAMPLINGS = {aten.upsample_nearest2d.vec, NEAREST_EXACT}
 _MAX_FACTOR = 8
 _MIN_CHANNELS = 3
 
@@ -113,7 +114,13 @@ def _check_before_convolution(node: Node, context: Context) -> Rewrite | None:
     if kernel.nbytes > max(2 * conv.weight.nbytes, conv.weight.nbytes + MAX_GROWTH):
         return None
     replacement = partial(
-        by_transposed_convolution, operand(node), kernel, conv.bias, factors, padding, mode
+        by_transposed_convolution,
+        arguments(node)["input"],
+        kernel,
+        conv.bias,
+        factors,
+        padding,
+        mode,
     )
     return Rewrite("folded into the convolution after it", {reader: replacement})
 
