@@ -8,10 +8,12 @@ from torch import nn
 from torchvision.models.shufflenetv2 import InvertedResidual
 
 
-@pytest.mark.parametrize("target", [U55, pytest.param(U85, marks=pytest.mark.sweep)])
-def test_the_partitioner_alone_takes_the_shuffles_out_of_shufflenet(target):
+@pytest.mark.parametrize(
+    ("target", "depth"), [(U55, 1), pytest.param(U85, 3, marks=pytest.mark.sweep)]
+)
+def test_the_partitioner_alone_takes_the_shuffles_out_of_shufflenet(target, depth):
     torch.manual_seed(0)
-    blocks = [InvertedResidual(24, 24, 1) for _ in range(2)]
+    blocks = [InvertedResidual(24, 24, 1) for _ in range(depth)]
     model, x = (
         nn.Sequential(conv(3, 24), nn.ReLU(), *blocks, conv(24, 8, 1)),
         torch.randn(1, 3, 8, 8),
@@ -22,9 +24,15 @@ def test_the_partitioner_alone_takes_the_shuffles_out_of_shufflenet(target):
     assert fixed.tosa_operators["TRANSPOSE"] <= 2  # Those of the input and the output.
     assert fixed.cycles < 0.8 * stock.cycles
     assert torch.equal(fixed(x), stock(x))
+    (folded,) = (finding for finding in fixed.findings if finding.rule == "fold-permutation")
+    assert 0.5 < folded.cycles / (stock.cycles - fixed.cycles) < 2
 
 
-@pytest.mark.parametrize("stock_quantizer", [True, False], ids=["partitioner alone", "both"])
+@pytest.mark.parametrize(
+    "stock_quantizer",
+    [True, pytest.param(False, marks=pytest.mark.sweep)],
+    ids=["partitioner alone", "both"],
+)
 def test_channel_shuffle_stays_on_the_npu_whether_or_not_it_folds(stock_quantizer):
     def forward(m, x):
         return m.a(F.channel_shuffle(x, 2)), F.channel_shuffle(x + x, 4)

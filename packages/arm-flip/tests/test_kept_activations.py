@@ -62,14 +62,19 @@ def test_the_partitioner_alone_keeps_every_kind():
 
 
 @pytest.mark.parametrize(
-    "composable", [True, pytest.param(False, marks=pytest.mark.sweep)], ids=["composable", "legacy"]
+    ("function", "kept", "composable"),
+    [
+        (decoder, 1, True),
+        pytest.param(other_kinds, 4, True, marks=pytest.mark.sweep),
+        pytest.param(other_kinds, 4, False, marks=pytest.mark.sweep),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_quantizer_keeps_it_for_stocks_partitioner(composable):
+def test_the_quantizer_keeps_it_for_stocks_partitioner(function, kept, composable):
     quantizer = make_quantizer(INT, use_composable_quantizer=composable)
-    lowered = lower(with_layers(other_kinds), (X,), INT, stock=True, quantizer=quantizer)
+    lowered = lower(with_layers(function), (X,), INT, stock=True, quantizer=quantizer)
     lowered.assert_matches(X, steps=1)
-    assert [finding.rule for finding in lowered.findings] == ["keep-activation"] * 4
+    assert [finding.rule for finding in lowered.findings] == ["keep-activation"] * kept
 
 
 @pytest.mark.sweep

@@ -18,6 +18,7 @@ import torch
 from torch.fx import Node
 
 from arm_flip.rules.movement import moved_by
+from arm_flip.rules.savings import flip_cycles
 from arm_flip.rules.spellings import flip
 from core_dimorder import Context, Rewrite, Rule
 from core_dimorder.graph import is_static, operand, shape
@@ -35,7 +36,7 @@ def _remaining_axes(node: Node, reordering: Reordering) -> list[int]:
     return [a for a in flipped_axes(node) if ((node, a) in kept) == ((operand(node), a) in kept)]
 
 
-def _carry_out(node: Node, reordering: Reordering) -> Rewrite:
+def _carry_out(node: Node, reordering: Reordering, context: Context) -> Rewrite:
     constants = reordering.constants()
     near = {each for value, _ in reordering.values for each in (value, *value.users)}
     remaining = {each: _remaining_axes(each, reordering) for each in sorted(filter(is_flip, near))}
@@ -48,15 +49,16 @@ def _carry_out(node: Node, reordering: Reordering) -> Rewrite:
             source = constants.get((each, source), constants.get((operand(each), source), source))
             replacements[replaced] = partial(call.func, source, **call.keywords)
 
-    gone = [str(axis) for axis in flipped_axes(node) if axis not in remaining[node]]
+    gone = [axis for axis in flipped_axes(node) if axis not in remaining[node]]
     if constants:
         how = "it is folded into the constants of its neighbours"
     elif len(changed) > 1:
         how = "it cancels against another flip"
     else:
         how = "the result is the same without it"
-    reason = f"removed on axis {' and '.join(gone)}: {how}"
-    return Rewrite(reason, replacements, constants, origin=node)
+    reason = f"removed on axis {' and '.join(map(str, gone))}: {how}"
+    cycles = flip_cycles(node, gone, context.target)
+    return Rewrite(reason, replacements, constants, origin=node, cycles=cycles)
 
 
 def _is_allowed(reordering: Reordering, *, into_constants: bool) -> bool:
@@ -85,7 +87,7 @@ def _check_fold(node: Node, context: Context, *, into_constants: bool) -> Rewrit
             elif axis in _remaining_axes(node, reordering):
                 useless |= dict.fromkeys(reordering.values, reordering)
             else:
-                return _carry_out(node, reordering)
+                return _carry_out(node, reordering, context)
     return None
 
 
@@ -99,7 +101,7 @@ def _check_flattened(node: Node, context: Context) -> Rewrite | None:
         reordering, order = Reordering(context, "fold-flattened-flip"), range(shape(node)[axis])
         found = reordering.spread((node, axis), tuple(reversed(order)), ends)
         if found and not reordering.copies_too_much():
-            return _carry_out(node, reordering)
+            return _carry_out(node, reordering, context)
         reordering.give_up()
     return None
 

@@ -167,7 +167,19 @@ class _Plan:
             return None
         if hand_on and not all(gathers := self._gathers(leaving, self._passing_by())):
             return None
-        return Folding(self._node, sorted(self.movers), gathers, self._reordering.constants())
+        return Folding(self._node, self._replaced(), gathers, self._reordering.constants())
+
+    def _replaced(self) -> list[Node]:
+        """The movers, and those before them that nothing else needs."""
+        found, pending = set(self.movers), list(self.movers.items())
+        while pending:
+            node, selections = pending.pop()
+            for source in node.all_input_nodes:
+                is_needed = source in found or not found.issuperset(source.users)
+                if not is_needed and selections.moved(source):
+                    found.add(source)
+                    pending.append((source, selections))
+        return sorted(found)
 
     def _admit(self, start: Node, selections: Selections) -> None:
         """Add `start` to the movers, and every node that goes on moving its channels."""

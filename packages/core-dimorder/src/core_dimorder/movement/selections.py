@@ -156,7 +156,7 @@ class Selections:
             fits = qparams == own or (node.target is DEQUANTIZE and qparams is None)
             is_plain = len(node.all_input_nodes) == 1 and not node.kwargs.get("out_dtype")
             return Selection(labels, own) if fits and is_plain else None
-        if is_reshape(node) or operator_of(node).overloadpacket in _COPIES:
+        if keeps_order(node):
             return None if sizes is None else Selection(labels.reshape(sizes), qparams)
         if len(set(map(dtype, values))) > 1:  # A concat would convert them.
             return None
@@ -181,15 +181,17 @@ class Selections:
             return None
 
 
+def keeps_order(node: Node) -> bool:
+    """Whether `node` gives the elements of its operand one by one, at most in another shape."""
+    packet = getattr(operator_of(node), "overloadpacket", None)
+    return node.target in (QUANTIZE, DEQUANTIZE) or packet in _COPIES or is_reshape(node)
+
+
 def may_select(node: Node) -> bool:
     """Whether `node` is of a kind that only moves elements."""
     packet = getattr(operator_of(node), "overloadpacket", None)
-    return (
-        node.target in (operator.getitem, QUANTIZE, DEQUANTIZE, aten.index.Tensor)
-        or any(packet in kind for kind in (_COPIES, _ALONG_DIM, SHUFFLES))
-        or is_reshape(node)
-        or is_permute(node)
-    )
+    picks = packet in _ALONG_DIM | SHUFFLES or node.target in (operator.getitem, aten.index.Tensor)
+    return picks or keeps_order(node) or is_permute(node)
 
 
 def named_axes(node: Node) -> list[int]:
