@@ -32,8 +32,17 @@ class _Host:
         for rule in self.rules:
             if not isinstance(rule, Rule):
                 raise TypeError(f"rules takes core_dimorder.Rule objects, not {rule!r}.")
-        self.findings: list[Finding] = []
+        self.findings = []
         super().__init__(*args, **kwargs)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What happened to the latest model."""
+        return self._findings
+
+    @findings.setter
+    def findings(self, findings: list[Finding]) -> None:
+        self._findings = findings
 
     def report(self, findings: Iterable[Finding]) -> None:
         """Add to `findings`."""
