@@ -9,7 +9,7 @@ from torchvision.models.shufflenetv2 import InvertedResidual
 
 
 @pytest.mark.parametrize(
-    ("target", "depth"), [(U55, 1), pytest.param(U85, 3, marks=pytest.mark.sweep)]
+    ("target", "depth"), [(U55, 2), pytest.param(U85, 3, marks=pytest.mark.sweep)]
 )
 def test_the_partitioner_alone_takes_the_shuffles_out_of_shufflenet(target, depth):
     torch.manual_seed(0)

@@ -9,6 +9,7 @@ from arm_lowering import INT, U55, Calls, conv, lower, lower_on_stock, make_quan
 from arm_models import batch_norm
 from executorch.exir import to_edge
 from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
 
 from arm_flip import RULES
 from core_dimorder import apply_rules
@@ -75,6 +76,16 @@ def test_the_quantizer_keeps_it_for_stocks_partitioner(function, kept, composabl
     lowered = lower(with_layers(function), (X,), INT, stock=True, quantizer=quantizer)
     lowered.assert_matches(X, steps=1)
     assert [finding.rule for finding in lowered.findings] == ["keep-activation"] * kept
+
+
+def test_a_training_checkpoint_from_stock_loads_and_the_quantizer_asks_for_our_partitioner():
+    stock, ours = (make_quantizer(U55, stock=each, qat=True) for each in (True, False))
+    saved, resumed = (
+        prepare_qat_pt2e(torch.export.export(with_layers(decoder), (X,)).module(), quantizer)
+        for quantizer in (stock, ours)
+    )
+    assert list(resumed.state_dict()) == list(saved.state_dict())
+    assert [(f.rule, f.kind) for f in ours.findings] == [("keep-activation", "notice")]
 
 
 @pytest.mark.sweep

@@ -6,7 +6,8 @@ may be negative, a second copy follows it, which the backend does not drop:
 
     cat([x, relu(conv(x))])  ->  cat([x, clamp(relu(conv(x)), min=0)])
 
-No observer sees the layer's negative results, so the range is as narrow as on stock.
+No observer sees the layer's negative results, so the range is as narrow as on stock. The copy
+renumbers the observers after it, which checkpoints name, so a model in training gets none.
 """
 
 import copy
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import FakeQuantizeBase
 from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
@@ -25,18 +27,32 @@ from core_dimorder.graph import arguments, operand, operator_of, provenance
 aten = torch.ops.aten
 
 _REASON = "repeated as a clamp: Arm's backend drops a ReLU whose range can hold negative values"
+_NOTICE = (
+    "needs arm-flip's partitioner: ExecuTorch's drops this ReLU, and a clamp here would change "
+    "the names in a training checkpoint"
+)
 
 
 def repeat_exposed_activations(model: GraphModule) -> list[Finding]:
     """Edit an annotated `model` in place, and say where."""
     exposed = _in_signed_ranges(model)
-    findings = []
-    for node in [node for node in model.graph.nodes if node in exposed and _is_fused(node)]:
-        findings.append(Finding.at(node, rule="keep-activation", kind="rewritten", reason=_REASON))
+    lost = [node for node in model.graph.nodes if node in exposed and _is_fused(node)]
+    if not lost or any(map(_trains_with_rounding, model.graph.nodes)):
+        return [Finding.at(n, rule="keep-activation", kind="notice", reason=_NOTICE) for n in lost]
+    findings = [
+        Finding.at(n, rule="keep-activation", kind="rewritten", reason=_REASON) for n in lost
+    ]
+    for node in lost:
         _repeat(node)
-    if findings:
-        model.recompile()
+    model.recompile()
     return findings
+
+
+def _trains_with_rounding(node: Node) -> bool:
+    maker = getattr(_output_qspec(node), "observer_or_fake_quant_ctr", None)
+    while partial := getattr(maker, "p", None):  # What `with_args` leaves.
+        maker = partial.func
+    return isinstance(maker, type) and issubclass(maker, FakeQuantizeBase)
 
 
 def _output_qspec(node: Node) -> Any:
