@@ -233,7 +233,14 @@ def test_without_a_download_the_weights_are_seeded_and_outputs_follow_inputs(no_
 
 
 @pytest.mark.sweep
-def test_the_showcase_fails_on_stock_and_works_when_fixed(tmp_path):
+def test_the_showcase_has_a_gain_on_each_backend(tmp_path):
     finished = run(tmp_path, targets=())
     assert finished.code == 0, finished.out
     assert finished.stock_fails("resnet18.a1_in1k", "xnnpack")
+    assert finished.stock_fails("unet_panorama", "coreml")
+    cpu, npu = (
+        [finished.result("unet_panorama", target, variant) for variant in ("stock", "fixed")]
+        for target in ("xnnpack", "ethos-u55")
+    )
+    assert cpu[0]["delegation"]["delegates"] > cpu[1]["delegation"]["delegates"] == 1
+    assert npu[0]["latency"]["cycles"] > npu[1]["latency"]["cycles"]

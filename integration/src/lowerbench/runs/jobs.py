@@ -11,11 +11,10 @@ from lowerbench.report.format import Result
 from lowerbench.settings import Settings
 from lowerbench.targets import Entry
 
-# One whole model for each family of faults: the model, whether in channels_last, and its target.
+# Each model, whether it is in channels_last, and its targets.
 _SHOWCASE = (
-    ("timm:resnet18.a1_in1k", True, "xnnpack"),
-    ("zoo:video_r3d", False, "coreml"),
-    ("zoo:pose_flip", False, "ethos-u55"),
+    ("timm:resnet18.a1_in1k", True, ("xnnpack",)),
+    ("zoo:unet_panorama", False, ("xnnpack", "coreml", "ethos-u55")),
 )
 
 
@@ -46,10 +45,10 @@ def make_jobs(
         parsed = (sources.parse(model) if isinstance(model, str) else model for model in models)
         wanted = [Job(source, usual, channels_last) for source in parsed]
     else:
-        wanted = [
-            Job(sources.parse(model), chosen or (targets.BY_NAME[name],), last or channels_last)
-            for model, last, name in _SHOWCASE
-        ]
+        wanted = []
+        for model, last, names in _SHOWCASE:
+            own = tuple(targets.BY_NAME[name] for name in names)
+            wanted.append(Job(sources.parse(model), chosen or own, last or channels_last))
     jobs = [
         Job(job.source, installed, job.channels_last)
         for job in wanted
