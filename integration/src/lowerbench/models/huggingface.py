@@ -125,7 +125,7 @@ def _architecture(config: Any) -> Any:
     """The class that the weights were saved from, with its head."""
     named = (getattr(transformers, name, None) for name in config.architectures or ())
     found: Any = next(filter(None, named), None) or transformers.MODEL_MAPPING[type(config)]
-    if not isinstance(found, type) or not issubclass(found, transformers.PreTrainedModel):
+    if transformers.PreTrainedModel not in getattr(found, "__mro__", ()):
         raise BadInputError("its config.json names no one architecture of transformers.")
     if found.main_input_name != "pixel_values":
         raise BadInputError(

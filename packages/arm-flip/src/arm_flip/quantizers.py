@@ -27,9 +27,9 @@ class TOSAQuantizer(RuleQuantizer, _WideInputs):
         return model, [*findings, *map(notice, flipped_int64_inputs(model))]
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        model = super().annotate(model)
-        self.report(repeat_exposed_activations(model))
-        return model
+        annotated: GraphModule = super().annotate(model)
+        self.report(repeat_exposed_activations(annotated))
+        return annotated
 
 
 class EthosUQuantizer(TOSAQuantizer, stock.EthosUQuantizer):  # type: ignore[misc]

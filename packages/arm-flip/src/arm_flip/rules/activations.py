@@ -46,7 +46,7 @@ def needed_qparams(node: Node) -> tuple[Any, ...] | None:
         return None
     if operator_of(operand(layer)) is not DEQUANTIZE or not users:
         return None
-    qparams = tuple(users[0].args[1:])
+    qparams: tuple[Any, ...] = tuple(users[0].args[1:])
     if any(operator_of(user) is not QUANTIZE or user.args[1:] != qparams for user in users):
         return None
     lowest, highest = QUANTIZE(torch.tensor(limits, dtype=torch.float32), *qparams).tolist()
@@ -55,8 +55,8 @@ def needed_qparams(node: Node) -> tuple[Any, ...] | None:
     return None if saturates else qparams
 
 
-def _limit(x: Tensor, limits: tuple[float, float], qparams: tuple[Any, ...]) -> Tensor:
-    x = DEQUANTIZE(QUANTIZE(x, *qparams), *qparams)
+def _limit(layer: Any, limits: tuple[float, float], qparams: tuple[Any, ...]) -> Tensor:
+    x: Tensor = DEQUANTIZE(QUANTIZE(layer, *qparams), *qparams)
     return x.relu() if limits == (0, math.inf) else torch.nn.functional.hardtanh(x, *limits)
 
 

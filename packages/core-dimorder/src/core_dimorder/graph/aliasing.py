@@ -68,7 +68,7 @@ def viewed_by(node: Node) -> list[Node]:
     kwargs = node.kwargs | ({"train": False} if "train" in node.kwargs else {})
     given = zip(node.args, arguments(node), strict=False)
     args = tuple(False if name == "train" else value for value, name in given)
-    call = map_arg((args, kwargs), lambda source: _blank(source, operands.index(source)))
+    call: Any = map_arg((args, kwargs), lambda source: _blank(source, operands.index(source)))
     return [operands[index] for index in _shared_with_result(operator_of(node), call)]
 
 
@@ -85,7 +85,7 @@ class _Blank:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
 
-def _blank(node: Node, index: int) -> object:
+def _blank(node: Node, index: int) -> Any:
     if (value := tensor_of(node)) is None:
         number = node.meta.get("val")
         return example(number) if isinstance(number, int | torch.SymInt) else 1.0

@@ -4,6 +4,8 @@ Export works strides out from its own model of each kernel. That model differs f
 a batch of one whose channels are innermost, and on 3-D convolutions, among others.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -52,7 +54,7 @@ def _operands(program: ExportedProgram) -> list[object]:
     def value_of(node: Node) -> object:
         if (like := tensor_of(node)) is None:
             return examples[node]
-        given = draft.state(node) if node not in examples else examples[node]
+        given: Any = draft.state(node) if node not in examples else examples[node]
         sizes, strides = (list(map(example, each)) for each in (like.shape, like.stride()))
         fits = isinstance(given, Tensor) and not is_fake(given) and list(given.shape) == sizes
         if fits and list(given.stride()) == strides and not aliasing.is_written(node):

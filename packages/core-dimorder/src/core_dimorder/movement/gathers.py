@@ -72,7 +72,7 @@ class Gather:
         """The replacement of `node`, which moves `integers` or requantizes after each step."""
         return partial(self._compute, [run.source for run in self.runs], integers=integers)
 
-    def _compute(self, sources: list[Tensor], *, integers: bool) -> Tensor:
+    def _compute(self, sources: list[Any], *, integers: bool) -> Tensor:
         qparams = None if integers else self.qparams
 
         def enter(x: Tensor) -> Any:

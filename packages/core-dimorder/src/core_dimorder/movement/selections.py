@@ -13,7 +13,7 @@ import bisect
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -150,7 +150,8 @@ class Selections:
             return None
         labels, qparams, sizes = parts[0].labels, parts[0].qparams, self._sizes(node)
         if node.target is operator.getitem:
-            return Selection(labels[node.args[1]], qparams) if isinstance(labels, list) else None
+            index = cast("int", node.args[1])
+            return Selection(labels[index], qparams) if isinstance(labels, list) else None
         if node.target in (QUANTIZE, DEQUANTIZE):
             own = tuple(node.args[1:])
             fits = qparams == own or (node.target is DEQUANTIZE and qparams is None)

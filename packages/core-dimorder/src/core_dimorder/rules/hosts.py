@@ -75,7 +75,8 @@ class RulePartitioner(_Host):
         # A lowering rewrites all its methods and then partitions them all.
         if self._is_over:
             self.findings, self._rewritten, self._is_over = [], [], False
-        program, start = exported_program, len(self.findings)
+        program: ExportedProgram = exported_program
+        start = len(self.findings)
         try:
             if program.dialect != "EDGE":
                 program, findings = self.rewrite(program)
@@ -124,7 +125,7 @@ class RuleQuantizer(_Host):
             self.findings = []
             model, findings = self.rewrite(model)
             self.report(findings)
-        model = super().transform_for_annotation(model)  # type: ignore[misc]
-        for body in list(graph_modules(model))[1:]:
+        result: GraphModule = super().transform_for_annotation(model)  # type: ignore[misc]
+        for body in list(graph_modules(result))[1:]:
             body.meta[_IS_BODY] = True
-        return model
+        return result

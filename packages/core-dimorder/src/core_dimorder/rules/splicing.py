@@ -100,7 +100,7 @@ def _views_are_written(node: Node) -> bool:
 
 def _restore(source: Node, like: Tensor, reader: Node) -> Node:
     """A copy of `source` whose memory has the order of axes of `like`."""
-    order = sorted(range(like.dim()), key=lambda axis: -example(like.stride(axis)))
+    order = sorted(range(like.dim()), key=lambda axis: -example(like.stride()[axis]))
     if order == sorted(order):
         added = [pack(source, before=reader)]
     else:
