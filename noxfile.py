@@ -136,7 +136,23 @@ def add_package_session(path: str) -> None:
         pytest(session, f"{path}/tests")
 
 
-for package in (ARM, CORE, COREML):
+def test_targets(session: nox.Session, *targets: str) -> None:
+    has_driver = any(name.startswith("vgf") for name in targets) and use_vulkan(session)
+    markers = ["-m", "not sweep"] if has_driver else []
+    pytest(session, f"{LOWERBENCH}/tests", *(f"--target={name}" for name in targets), *markers)
+    if has_driver and "vgf" in targets:
+        session.install(f"--group={ARM}/pyproject.toml:test")
+        pytest(session, f"{ARM}/tests", "-m", "vgf and not sweep")
+
+
+@nox.session
+def targets(session: nox.Session) -> None:
+    """lowerbench's tests of every target that works here, in one environment."""
+    install(session, LOWERBENCH, also=(COREML, ARM))
+    test_targets(session, *(name for name in TARGETS if all(map(works_here, TARGETS[name]))))
+
+
+for package in (CORE, ARM, COREML):
     add_package_session(package)
 
 
@@ -161,23 +177,6 @@ def types(session: nox.Session) -> None:
     session.run("mypy", *session.posargs)
 
 
-def add_target_session(target: str) -> None:
-    @nox.session(name=target, tags=["targets"])
-    def run(session: nox.Session) -> None:
-        """lowerbench's tests of one target, with only that target's packages installed."""
-        install_for(session, target)
-        has_driver = target.startswith("vgf") and use_vulkan(session)
-        markers = ["-m", "not sweep"] if has_driver else []
-        pytest(session, f"{LOWERBENCH}/tests", f"--target={target}", *markers)
-        if has_driver and target == "vgf":
-            session.install(f"--group={ARM}/pyproject.toml:test")
-            pytest(session, f"{ARM}/tests", "-m", "vgf and not sweep")
-
-
-for name in TARGETS:
-    add_target_session(name)
-
-
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, and actionlint on the workflows."""
@@ -191,6 +190,18 @@ def lint(session: nox.Session) -> None:
 
 
 # The sessions that run only when named.
+
+
+def add_target_session(target: str) -> None:
+    @nox.session(name=target, tags=["targets"], default=False)
+    def run(session: nox.Session) -> None:
+        """lowerbench's tests of one target, with only that target's packages installed."""
+        install_for(session, target)
+        test_targets(session, target)
+
+
+for name in TARGETS:
+    add_target_session(name)
 
 JUDGE, ZOO_FULL = f"{LOWERBENCH}/tests/test_judge.py", f"{LOWERBENCH}/tests/test_zoo_full.py"
 OWN_SESSIONS = (f"--ignore={JUDGE}", f"--ignore={ZOO_FULL}")

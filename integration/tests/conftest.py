@@ -53,8 +53,3 @@ def _obstacle(target):
 def pytest_runtest_setup(item):
     if reason := _obstacle(_target_of(item)):
         pytest.skip(reason)
-
-
-@pytest.fixture(scope="session")
-def chosen_targets(pytestconfig):
-    return [name for name in _chosen(pytestconfig) if name != "none" and not _obstacle(name)]

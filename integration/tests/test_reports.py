@@ -110,7 +110,8 @@ def on_cpu(report, fixed):
 def test_thresholds_gate_the_fixed_variant(edited, option, code):
     finished = lowerbench("show", edited(on_cpu), option)
     assert finished.code == code
-    assert (option.partition("=")[0] in finished.out) == bool(code)
+    assert option.partition("=")[0] in finished.out
+    assert ("Met: " in finished.out) == (not code)
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,23 @@ from lowerbench.settings import Settings
 
 DELEGATING = [entry.name for entry in targets.CATALOGUE if entry.name != "portable"]
 ETHOS_U = ("ethos-u55", "ethos-u65", "ethos-u85")
+# Arm's lowerings are slow, and its targets share most of their code. The zoo compares them all.
+WITH_STOCK = ("portable", "xnnpack", "xnnpack-int8", "coreml", "ethos-u55")
 
 
 @pytest.fixture(scope="module")
-def bench(tmp_path_factory, chosen_targets):
-    folder = tmp_path_factory.mktemp("all targets")
-    return run(folder, "zoo:espcn", member("split"), targets=chosen_targets, latency=True)
+def runs():
+    return {}
+
+
+@pytest.fixture
+def bench(runs, tmp_path_factory, target):
+    if target not in runs:
+        options = [] if target in WITH_STOCK else ["--no-stock"]
+        models = "zoo:espcn", member("split")
+        folder = tmp_path_factory.mktemp(f"on {target}")
+        runs[target] = run(folder, *models, *options, targets=[target], latency=True)
+    return runs[target]
 
 
 def assert_no_worse_than_stock(finished, model, target):
@@ -49,7 +60,8 @@ def test_a_channels_last_zoo_model_matches_eager(bench, target):
     delegation = result["delegation"]
     assert delegation["macs"] == 32 * 48 * (3 * 64 * 25 + 64 * 32 * 9 + 32 * 12 * 9)
     assert delegation["delegated_macs"] == (0 if target == "portable" else delegation["macs"])
-    assert_no_worse_than_stock(bench, "zoo:espcn", target)
+    if target in WITH_STOCK:
+        assert_no_worse_than_stock(bench, "zoo:espcn", target)
 
 
 def test_the_report_obeys_its_schema_and_the_table_fits(bench, target):

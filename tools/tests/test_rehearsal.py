@@ -39,6 +39,7 @@ def test_each_package_is_published_after_those_that_it_needs(published):
 
 
 @pytest.mark.parametrize("add_on", ADD_ONS)
+@pytest.mark.sample(1)
 def test_an_add_on_installs_alone_from_the_index_and_works(published, add_on, tmp_path):
     environment = Environment(tmp_path / "venv", add_on)
     environment.install("uv", f"--default-index={published[0]}/simple/", add_on)

@@ -53,6 +53,7 @@ def cycles_between_convolutions(target, dims, *, stock):
     ],
     ids=str,
 )
+@pytest.mark.sample(2)
 def test_a_flip_between_convolutions_costs_a_share_of_stocks(target, dims, share):
     without = cycles_between_convolutions(target, (), stock=True)
     stock, fixed = (cycles_between_convolutions(target, dims, stock=s) for s in (True, False))
@@ -96,12 +97,14 @@ def among(neighbours, shape, dims):
 
 
 @pytest.mark.parametrize("neighbours", ["bare", "before a layer", "after a layer"])
+@pytest.mark.sample(1)
 def test_nhwc_is_not_chosen_where_it_loses(neighbours):
     stock, fixed = stock_and_fixed(*among(neighbours, (1, 3, 64, 64), [3]), U85)
     assert fixed.cycles <= stock.cycles
 
 
 @pytest.mark.parametrize("neighbours", ["residual", "concat", "transposed"])
+@pytest.mark.sample(1)
 def test_the_operators_around_a_flip_change_layout_with_it(neighbours):
     stock, fixed = stock_and_fixed(
         *among(neighbours, (1, 16, 12, 10), [2]), U55, using=with_any_sram

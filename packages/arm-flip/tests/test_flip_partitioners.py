@@ -54,6 +54,7 @@ def run_on_the_runtime(lowered, x):
     ],
     ids=str,
 )
+@pytest.mark.sample(4)
 def test_a_flip_that_would_be_inexact_runs_on_the_cpu(dtype, scale, target, reason):
     x = (torch.rand(2, 3, 4, dtype=torch.float64) * scale).long().to(dtype)
     model = Calls(lambda m, x: x.rot90(1, (1, 2)).contiguous() if scale > 2**20 else x.flip(1))
@@ -129,6 +130,7 @@ def test_a_model_that_is_only_an_idle_flip_needs_no_delegate():
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.sample(1)
 def test_the_cores_entry_point_works_too(memory_format):
     model = between_convolutions(lambda x: x.rot90(1, (2, 3))).to(memory_format=memory_format)
     x = torch.randn(1, 8, 6, 10).to(memory_format=memory_format)
@@ -140,6 +142,7 @@ def test_the_cores_entry_point_works_too(memory_format):
 
 
 @pytest.mark.parametrize("dims", [[3], [0], [0, 1, 3]], ids=str)
+@pytest.mark.sample(1)
 def test_to_backend_which_runs_no_rules_keeps_flips_on_u55(dims):
     def using(program, partitioner):
         return to_edge(program).to_backend(*partitioner)

@@ -27,6 +27,7 @@ def seed():
 
 
 @pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.sample(1)
 def test_bgr_to_rgb_is_free_through_a_normalisation(bits):
     model = Calls(
         lambda m, x: m.conv((x[:, [2, 1, 0]] - m.mean) / m.std),
@@ -54,6 +55,7 @@ def test_bgr_to_rgb_is_free_through_a_normalisation(bits):
     ],
     ids=["flip", "rot90", "at both ends", "averaging", "flat roll", "flattened"],
 )
+@pytest.mark.sample(2)
 def test_the_partitioner_alone_keeps_a_stock_quantized_model_bit_for_bit(function, reverses):
     model = Calls(function, a=conv(), b=conv(), head=nn.Linear(X[0].numel(), 3))
     quantized = quantize(model, (X,), make_quantizer(U55, stock=True))
@@ -73,6 +75,7 @@ def train(prepared):
         optimizer.step()
 
 
+@pytest.mark.sweep
 def test_training_updates_the_weights_that_a_flip_is_later_folded_into():
     def check_and_train(prepared):
         assert sum(node.target is aten.flip.default for node in prepared.graph.nodes) == 1

@@ -44,6 +44,7 @@ def visits(monkeypatch):
     [((7,), [0]), ((5, 7), [-1]), ((3, 5, 7), [0, -1]), ((2, 3, 5, 7), [3, 1, 2, 0])],
     ids=str,
 )
+@pytest.mark.sample(3)
 def test_each_axis_is_one_reverse(shape, dims, target, visits):
     x = torch.randn(shape)
     lowered = lower(flips(dims), (x,), target)
@@ -77,6 +78,7 @@ def test_no_axes_emit_no_reverse(target):
     ],
     ids=str,
 )
+@pytest.mark.sample(4)
 def test_each_type_is_moved_bit_for_bit(dtype, target, visits):
     values = torch.randn(2, 3, 4, 5) * (2**28 if dtype == torch.int32 else 30)
     x = values > 0 if dtype == torch.bool else values.to(dtype)
@@ -89,6 +91,7 @@ def test_each_type_is_moved_bit_for_bit(dtype, target, visits):
 
 
 @pytest.mark.parametrize("target", [INT, U55, U85])
+@pytest.mark.sample(1)
 def test_16_bit_activations_are_moved_bit_for_bit(target):
     x = torch.randn(1, 4, 6, 10)
     lowered = lower(flips([1, 3]), (x,), target, quantizer=make_quantizer(target, bits=16))
@@ -98,6 +101,7 @@ def test_16_bit_activations_are_moved_bit_for_bit(target):
 
 
 @pytest.mark.parametrize("target", [U85, VGF_FP, VGF_INT])
+@pytest.mark.sample(1)
 def test_the_other_backends_reach_our_visitor(target, visits):
     x = torch.randn(1, 4, 6, 10)
     lowered = lower(flips([1, -1]), (x,), target)
@@ -116,6 +120,7 @@ def test_the_other_backends_reach_our_visitor(target, visits):
     ],
     ids=str,
 )
+@pytest.mark.sample(2)
 def test_u55_gets_a_form_that_it_accepts_with_adjacent_axes_merged(target, shape, dims, reverses):
     x = torch.randn(shape)
     assert lower(flips(dims), (x,), target, stock=True).cpu_operators == ["aten.flip.default"]

@@ -94,6 +94,7 @@ def test_any_other_index_is_left_alone(function):
     ],
     ids=["rot90", "index", "flat roll"],
 )
+@pytest.mark.sample(1)
 def test_what_stock_sends_to_the_cpu_stays_on_the_npu(function):
     torch.manual_seed(0)
     model, inputs = between_convolutions(function, 4), (torch.randn(X.shape),)

@@ -59,6 +59,7 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.sample(4)
 def test_the_users_pass_applies_and_its_result_is_laid_out(route):
     x = image()
     pte = ROUTES[route](export(nn.ReLU(), x))

@@ -96,6 +96,7 @@ def test_what_xnnpack_gets_right_comes_out_as_stock_makes_it(function):
 
 
 @pytest.mark.parametrize("skips", [False, True], ids=["dim order", "skip_dim_order"])
+@pytest.mark.sample(1)
 def test_core_ml_sees_no_layout_that_a_permute_makes(skips):
     pytest.importorskip("coremltools")
     from executorch.backends.apple.coreml.partition import CoreMLPartitioner

@@ -94,7 +94,7 @@ def keeps_buffers():
     return ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(["part"])])
 
 
-@pytest.mark.parametrize("target", PARTITIONERS)
+@pytest.mark.parametrize("target", ["portable", pytest.param("xnnpack", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_model_that_stock_gets_wrong_matches_eager(fault, target):
     if BEFORE_1_6 and fault == "a 3-D convolution":

@@ -5,7 +5,7 @@ import torch
 from dimorder_harness import NHWC, last, lower, lower_on_stock, note_if_stock_works
 from dimorder_models import MODELS, build
 
-QUICK = {"resnet18", "unet"}
+QUICK = {"unet"}
 NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.sweep) for name in MODELS]
 
 

@@ -15,7 +15,7 @@ PERMUTES = [
 @pytest.mark.filterwarnings("ignore:(?s).*where stock declares")
 @pytest.mark.parametrize("target", PARTITIONERS)
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(4, 60))]
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 60))]
 )
 def test_it_matches_eager_wherever_stock_does_and_delegates_as_much(seed, target):
     model, inputs = random_program(seed, PERMUTES)

@@ -87,7 +87,7 @@ def random_model(rng):
 
 @pytest.mark.parametrize("target", PARTITIONERS)
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(12, 100))]
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(6, 100))]
 )
 def test_a_random_program_matches_eager_in_its_layouts(seed, target):
     torch.manual_seed(seed)

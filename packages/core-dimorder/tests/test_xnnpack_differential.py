@@ -123,6 +123,7 @@ def compare(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sample(1)
 def test_a_random_program_is_no_worse_than_on_stock(seed):
     compare(seed)
 

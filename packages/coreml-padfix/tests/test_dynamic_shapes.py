@@ -21,6 +21,7 @@ def images():
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.sample(1)
 def test_fixed_amounts_on_dynamic_axes_need_no_gather(mode):
     lowered = assert_delegated(
         lambda x: F.pad(x, (1, -1, 1, 1, 2, 2), mode),
@@ -44,6 +45,7 @@ def test_replication_is_not_native_where_the_axis_may_be_too_short():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sample(2)
 def test_pad_to_a_multiple(mode):
     def model(x):
         return F.pad(x, (0, -x.shape[3] % 32, 0, (32 - x.shape[2] % 32) % 32), mode)
@@ -63,6 +65,7 @@ def test_pad_to_a_multiple(mode):
         pytest.param(lambda size: 50 - size, id="either sign"),
     ],
 )
+@pytest.mark.sample(3)
 def test_amounts_are_exact_at_any_size(amount):
     def model(x):
         return F.pad(x, (0, 0, 0, amount(x.shape[2])), value=2)

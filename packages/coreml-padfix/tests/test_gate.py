@@ -31,6 +31,7 @@ def to_backend(programs, partitioner=None):
         (torch.rand(2, 0), ((2, 1),), "no empty tensors"),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_refused_pad_runs_on_the_cpu_with_a_warning(x, arguments, reason):
     model = Model(lambda x: F.pad(x, *arguments))
     with pytest.warns(UserWarning, match=reason):
@@ -141,6 +142,7 @@ def test_an_amount_that_the_cpu_would_need_from_core_ml_is_a_clear_error():
         (nn.GroupNorm(2, 4), torch.rand(1, 4, 2, 3, 3), None),
     ],
 )
+@pytest.mark.sample(4)
 def test_to_backend_gates_what_the_rules_would_have_delegated(model, x, dynamic):
     program = export(model, x, dynamic)
     with pytest.warns(UserWarning, match="apply coreml_padfix.RULES"):

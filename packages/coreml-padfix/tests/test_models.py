@@ -68,12 +68,12 @@ def circular_resnet18():
     return with_padding_mode(resnet18(), "circular"), (1, 3, 64, 64)
 
 
-LONG = (hunyuan_video, cogvideox, replicate_r3d_18, circular_resnet18)
+LONG = (basic_unet, hunyuan_video, cogvideox, replicate_r3d_18, circular_resnet18)
 
 
 @pytest.mark.parametrize(
     "make",
-    [mochi_block, basic_unet, filter3d, *(pytest.param(f, marks=pytest.mark.sweep) for f in LONG)],
+    [mochi_block, filter3d, *(pytest.param(f, marks=pytest.mark.sweep) for f in LONG)],
 )
 def test_a_model_that_stock_breaks_is_legal_delegated_and_right(make):
     model, shape = make()

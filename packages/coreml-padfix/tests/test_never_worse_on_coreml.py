@@ -66,7 +66,7 @@ def is_right(lowered, model, inputs):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(6, 60))]
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(3, 60))]
 )
 def test_the_drop_in_is_never_worse_than_stock(seed):
     model, inputs = random_program(seed, STEPS)

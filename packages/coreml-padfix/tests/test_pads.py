@@ -42,6 +42,7 @@ def pad(amounts, mode="constant", value=None):
         pytest.param(lambda x: F.max_pool2d(x, 2), IMAGE[1:], id="pool without stride or batch"),
     ],
 )
+@pytest.mark.sample(9)
 def test_what_stock_gets_wrong_is_legal_delegated_and_right(model, shape):
     x = torch.randn(shape)
     assert stock_fails(model, x)
@@ -59,6 +60,7 @@ def test_what_stock_gets_wrong_is_legal_delegated_and_right(model, shape):
     ],
     ids=str,
 )
+@pytest.mark.sample(2)
 def test_aten_operators_are_padded_without_gathers_or_scatters(operator, arguments):
     lowered = assert_delegated(lambda x: operator(x, *arguments), torch.randn(VIDEO))
     assert set(lowered.mil_operators) <= {"pad", "slice_by_index", "concat"}
@@ -73,6 +75,7 @@ def test_aten_operators_are_padded_without_gathers_or_scatters(operator, argumen
         (pad((1,) * 10, value=-torch.inf), VIDEO),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_legal_pad_stays_one_native_pad(model, shape):
     lowered = assert_delegated(model, torch.randn(shape))
     assert (lowered.mil_operators, lowered.findings) == (["pad"], [])
@@ -98,6 +101,7 @@ def test_each_pad_of_a_model_is_judged_by_itself():
         ("replicate", torch.int32, None, {}),
     ],
 )
+@pytest.mark.sample(2)
 def test_integer_pads_are_exact(mode, dtype, value, options):
     model, x = pad((1, 1, 5, 1), mode, value), torch.randint(2**30, IMAGE, dtype=dtype)
     assert stock_fails(model, x, **options)
@@ -112,6 +116,7 @@ def test_a_padded_mask_is_still_boolean():
 
 
 @pytest.mark.parametrize("target", ["iOS15", "iOS16", "iOS17", "iOS18", "iOS26"])
+@pytest.mark.sample(2)
 def test_every_deployment_target_works(target):
     # Core ML takes fp16 inputs from iOS 16 on.
     x = torch.randn(VIDEO, dtype=torch.float32 if target == "iOS15" else torch.float16)
@@ -122,6 +127,7 @@ def test_every_deployment_target_works(target):
 @pytest.mark.parametrize(
     ("mode", "most_written"), [("reflect", 10.1e6), ("replicate", 10.1e6), ("circular", 15.5e6)]
 )
+@pytest.mark.sample(1)
 def test_a_video_pad_writes_little_and_stores_nothing(mode, most_written):
     lowered = assert_delegated(pad((1,) * 6, mode), torch.randn(1, 32, 16, 64, 64))
     assert mil.delegates(lowered.pte)[0].bytes_written <= most_written
@@ -140,6 +146,7 @@ def test_a_crop_does_not_become_a_view_that_is_written_to():
 
 
 @pytest.mark.parametrize("dynamic", [{}, {0: (2, 4)}, {2: (2, 9), 3: (2, 9), 4: (2, 9)}])
+@pytest.mark.sample(2)
 def test_group_norm_takes_video(dynamic):
     norm, x = nn.GroupNorm(2, 4, eps=0.1), torch.randn(2, 4, 3, 5, 6)
     nn.init.normal_(norm.weight)

@@ -69,6 +69,7 @@ def test_a_pass_that_would_break_the_program_is_left_out(name, model, shape):
         (nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect"), (1, 3, 7, 8)),
     ],
 )
+@pytest.mark.sample(2)
 def test_other_programs_get_every_pass_and_fuse_as_on_stock(model, shape):
     x = torch.randn(shape)
     lowered = assert_delegated(model, x)
