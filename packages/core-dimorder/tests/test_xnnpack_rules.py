@@ -1,12 +1,13 @@
 """What each of XNNPACK's rules rewrites, where that then runs, and what it leaves alone."""
 
 import copy
+import warnings
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from dimorder_harness import NHWC, Calls, export, last, note_if_stock_works
+from dimorder_harness import NHWC, Calls, export, fails, last, note_if_stock_works
 from torch import nn
 from torch.export import Dim
 from xnnpack_lowering import (
@@ -189,6 +190,21 @@ def test_a_refusal_gives_its_reason(model, reason):
     _, findings = rewrite(model, X)
     assert not rewrites(findings)
     assert [finding.kind for finding in findings if reason in finding.reason] == ["refused"]
+
+
+@pytest.mark.parametrize("make", [partial(nn.Conv2d, 4, 4, 1), partial(nn.Linear, 4, 4)])
+def test_an_int8_layer_that_is_called_twice_is_right(make):
+    torch.manual_seed(0)
+    layer, x = make(), torch.randn(1, 4, 6, 4)
+    model = quantize(Calls(lambda f, x: f(f(x) * 3), layer), x, quantizer=StockQuantizer())
+
+    def check(pte):
+        torch.testing.assert_close(pte.load()(x)[0], model(x), atol=0.05, rtol=0)
+
+    check(ours := lower(model, x))
+    assert "unshare-bias" in rewrites(ours.findings)
+    if not fails(lambda: check(lower(model, x, partitioner=StockPartitioner()))):
+        warnings.warn("Stock has caught up: it now keeps a shared bias right.", stacklevel=1)
 
 
 def test_an_ordinary_model_is_left_as_it_is():

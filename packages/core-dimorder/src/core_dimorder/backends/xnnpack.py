@@ -28,7 +28,7 @@ from core_dimorder.rules.rule import Rewrite, Rule
 aten = torch.ops.aten
 
 _CLONES = (LAYOUT_COPY, LAYOUT_CLONE)
-_CONVOLUTIONS = (
+CONVOLUTIONS = (
     aten.conv1d,
     aten.conv2d,
     aten.conv_transpose1d,
@@ -75,11 +75,11 @@ def _unshare_weight(node: Node, context: Context) -> Rewrite | None:
     return Rewrite(reason, {}, constants={(reader, weight): value.detach().clone()})
 
 
-UNSHARE_WEIGHT = Rule("unshare-weight", _CONVOLUTIONS, _unshare_weight)
+UNSHARE_WEIGHT = Rule("unshare-weight", CONVOLUTIONS, _unshare_weight)
 
 
 def _convolves(node: Node) -> bool:
-    return getattr(operator_of(node), "overloadpacket", None) in _CONVOLUTIONS
+    return getattr(operator_of(node), "overloadpacket", None) in CONVOLUTIONS
 
 
 def _forms(weight: Node, tag: object) -> set[object]:

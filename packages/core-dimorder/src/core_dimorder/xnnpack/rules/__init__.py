@@ -42,7 +42,7 @@ FOR_SPEED = (
     *(where_it_pays(unsharing(rule)) for rule in _FORMS),
 )
 # Without these, XNNPACK computes wrong numbers and says nothing.
-FOR_NUMBERS = (UNSHARE_WEIGHT, unsharing(softmax.SOFTMAX_IN_NHWC))
+FOR_NUMBERS = (UNSHARE_WEIGHT, constants.UNSHARE_BIAS, unsharing(softmax.SOFTMAX_IN_NHWC))
 
 # The partitioner moves integers exactly, so a quantizer needs only the rules that change weights.
 BEFORE_QUANTIZATION = (constants.FOLD_FROZEN,)

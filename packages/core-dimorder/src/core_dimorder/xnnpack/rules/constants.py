@@ -1,4 +1,4 @@
-"""Constants: folded, and kept from forcing XNNPACK out of NHWC.
+"""Constants: folded, kept from forcing XNNPACK out of NHWC, and not shared where that is wrong.
 
 XNNPACK never transposes a stored constant. It transposes the other operand instead, and back again
 for the next convolution. A constant that comes out of a reshape is transposed like any value:
@@ -15,7 +15,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from core_dimorder.graph import dtype, is_tensor, operand, operator_of, rank, shape
+from core_dimorder.backends.xnnpack import CONVOLUTIONS
+from core_dimorder.graph import arguments, dtype, is_tensor, operand, operator_of, rank, shape
+from core_dimorder.graph.calls import is_dequantized
 from core_dimorder.movement.constants import constant_folding
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite, Rule
@@ -71,6 +73,19 @@ def _check_broadcast(node: Node, context: Context) -> Rewrite | None:
     )
 
 
+def _check_bias(node: Node, context: Context) -> Rewrite | None:
+    """XNNPACK stores a bias once, as integers at the scale of the first layer that reads it."""
+    given = arguments(node)
+    bias = given["bias"]
+    if bias is None or len(bias.users) == 1 or not is_dequantized(given["weight"]):
+        return None
+    if (value := context.stored(bias)) is None:
+        return None
+    reason = "given its own copy of a shared bias, which XNNPACK would quantize for all readers"
+    return Rewrite(reason, {}, constants={(node, bias): value.detach().clone()})
+
+
+UNSHARE_BIAS = Rule("unshare-bias", (*CONVOLUTIONS, aten.linear), _check_bias)
 FOLD = constant_folding(trainable=True, leaves=_is_reshaped_for_arithmetic)
 FOLD_FROZEN = constant_folding(trainable=False, leaves=_is_reshaped_for_arithmetic)
 BROADCAST = Rule("broadcast-in-nhwc", _ARITHMETIC, _check_broadcast)
