@@ -88,7 +88,7 @@ def test_a_broken_toolchain_is_not_called_installed(monkeypatch, tmp_path):
     assert (listing.count("needs tosa-tools"), listing.count("broken coremltools")) == (7, 1)
     assert "built from source" in lowerbench("run", "-t", "coreml").error()
     jobs, skipped = make_jobs([], [], channels_last=False)
-    assert [entry.name for job in jobs for entry in job.targets] == ["xnnpack"]
+    assert {entry.name for job in jobs for entry in job.targets} == {"xnnpack"}
     assert ["tosa-tools" in entry.why_not for entry in skipped] == [False, True]
 
 

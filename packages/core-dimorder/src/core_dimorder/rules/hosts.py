@@ -75,7 +75,7 @@ class RulePartitioner(_Host):
         # A lowering rewrites all its methods and then partitions them all.
         if self._is_over:
             self.findings, self._rewritten, self._is_over = [], [], False
-        program: ExportedProgram = exported_program
+        program = exported_program
         start = len(self.findings)
         try:
             if program.dialect != "EDGE":
@@ -84,14 +84,14 @@ class RulePartitioner(_Host):
         except BaseException:
             self._is_over = True
             raise
-        program = super().transform_for_pre_decomposition(program)  # type: ignore[misc]
-        ticket = None if program is exported_program else uuid.uuid4().hex
+        result: ExportedProgram = super().transform_for_pre_decomposition(program)  # type: ignore[misc]
+        ticket = None if result is exported_program else uuid.uuid4().hex
         if ticket:
-            custom = program.graph.output_node().meta.get("custom", {})
+            custom = result.graph.output_node().meta.get("custom", {})
             tickets = {_TICKETS: [*custom.get(_TICKETS, ()), ticket]}
-            program.graph.output_node().meta["custom"] = custom | tickets
+            result.graph.output_node().meta["custom"] = custom | tickets
         self._rewritten.append((ticket, start))
-        return program
+        return result
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         if not self._is_over:
