@@ -1,5 +1,6 @@
 """Stand-in weights under which a network's outputs depend on its inputs."""
 
+import textwrap
 from collections.abc import Sequence
 
 import torch
@@ -17,7 +18,9 @@ def seeded_note(failure: Exception | None = None) -> str:
     """Why a published model lacks its weights: a download's `failure`, or the user's wish."""
     why = "as --no-pretrained asks"
     if failure is not None:
-        why = f"since pretrained ones could not be downloaded ({str(failure)[:120]})"
+        why = (
+            f"since pretrained ones could not be downloaded ({textwrap.shorten(str(failure), 160)})"
+        )
     return f"The weights are seeded, with calibrated batch norms, {why}."
 
 

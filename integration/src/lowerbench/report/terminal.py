@@ -108,7 +108,8 @@ def _print_table(console: Console, models: dict[str, list[Cell]]) -> None:
                     command = Text(f"    {printable(result.reduce_command)}", "dim")
                     console.print(command, soft_wrap=True)
         for note in wording.shared_notes(cells):
-            console.print(Text(f"  {printable(note)}", "yellow"))
+            lines = textwrap.fill(printable(note), WIDTH - 2)
+            console.print(Text(textwrap.indent(lines, "  "), "yellow"))
 
 
 def _print_details(
