@@ -148,6 +148,28 @@ def test_dynamic_sizes_get_the_forms_that_need_no_slices():
     assert all(error(run, model, torch.randn(1, 3, height, 8)) < 1e-5 for height in (12, 5))
 
 
+@pytest.mark.parametrize("size", [(256, 256), (2, 16384)])
+def test_instance_norm_of_a_large_image_is_as_exact_as_stocks(size):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.InstanceNorm2d(16))
+    x = F.interpolate(torch.rand(1, 3, 2, 2), size)  # Over flat regions, roundings add up.
+    ours, stock = lower(model, x), lower(model, x, partitioner=StockPartitioner())
+    assert ours.kernels == []
+    assert error(ours.load(), model, x) < 2 * error(stock.load(), model, x) + 1e-6
+
+
+@pytest.mark.parametrize("visible", [600, 590])
+def test_a_large_mask_that_repeats_one_row_needs_no_guard(visible):
+    def masked(x):
+        keys = (torch.arange(600) < visible).to(torch.bool)
+        return attend(x, x, x, keys.expand(1, 1, 600, 600).contiguous())
+
+    model, x = Calls(masked), torch.randn(1, 2, 600, 4)
+    pte = lower(model, x)
+    assert pte.kernels == []
+    assert error(pte.load(), model, x) < 1e-5
+
+
 def test_a_softmax_over_the_width_is_not_taken_over_the_channels():
     model = Calls(lambda conv, x: conv(x).softmax(-1), nn.Conv2d(3, 4, 1))
     assert error(lower(model, X).load(), model, X) < 1e-5

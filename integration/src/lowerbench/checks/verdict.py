@@ -128,11 +128,12 @@ def against_stock(stock: Result, fixed: Result) -> Result:
         for side in (stock.accuracy, fixed.accuracy)
     )
     for what, before, after in (
-        ("largest error is {:.2%} of the range", was.max_share, now.max_share),
-        ("RMS error is {:.2%} of the standard deviation", was.rms_share, now.rms_share),
+        ("largest error is {:.3g}% of the range", was.max_share, now.max_share),
+        ("RMS error is {:.3g}% of the standard deviation", was.rms_share, now.rms_share),
     ):
         if before is not None and after is not None and after > max(_TIMES_STOCK * before, plain):
-            cause = f"less exact than stock: the {what.format(after)}, and stock's {before:.2%}"
+            ours = what.format(100 * after)
+            cause = f"less exact than stock: the {ours}, and stock's {100 * before:.3g}%"
             failure = Failure(stage="compare", cause=cause, origin="stock")
             return replace(fixed, status="mismatch", failure=failure)
     return fixed

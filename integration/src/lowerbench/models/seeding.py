@@ -18,9 +18,8 @@ def seeded_note(failure: Exception | None = None) -> str:
     """Why a published model lacks its weights: a download's `failure`, or the user's wish."""
     why = "as --no-pretrained asks"
     if failure is not None:
-        why = (
-            f"since pretrained ones could not be downloaded ({textwrap.shorten(str(failure), 160)})"
-        )
+        cause = textwrap.shorten(str(failure), 160)
+        why = f"since pretrained ones could not be downloaded ({cause})"
     return f"The weights are seeded, with calibrated batch norms, {why}."
 
 

@@ -3,6 +3,7 @@
 instance_norm(x)  ->  c * (rsqrt(mean(c * c) + eps) * weight) + bias,  with c = x - mean(x)
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -14,23 +15,34 @@ from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
 
 
-def by_means(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+def mean_of_pixels(x: Tensor) -> Tensor:
+    return x.mean(list(range(2, x.dim())), keepdim=True)
+
+
+def by_means(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    mean: Callable[[Tensor], Tensor] = mean_of_pixels,
+) -> Tensor:
     """`F.instance_norm` on the statistics of `x` itself.
 
     The variance is taken of the centred values, since E[x^2] - E[x]^2 cancels badly. The weight
     joins the small factor, so that it costs no pass over `x`.
     """
-    axes = list(range(2, x.dim()))
-    per_channel = (1, -1, *[1] * len(axes))
-    centred = x - x.mean(axes, keepdim=True)
-    factor = torch.rsqrt((centred * centred).mean(axes, keepdim=True) + eps)
+    per_channel = (1, -1, *[1] * (x.dim() - 2))
+    centred = x - mean(x)
+    factor = torch.rsqrt(mean(centred * centred) + eps)
     if weight is not None:
         factor = factor * weight.view(per_channel)
     result = centred * factor
     return result if bias is None else result + bias.view(per_channel)
 
 
-def check(node: Node, context: Context) -> Rewrite | Refusal | None:
+def check(
+    node: Node, context: Context, mean: Callable[[Tensor], Tensor] = mean_of_pixels
+) -> Rewrite | Refusal | None:
     given = arguments(node)
     x, weight, bias = given["input"], given["weight"], given["bias"]
     if not given["use_input_stats"] or context.is_constant(node):
@@ -41,7 +53,7 @@ def check(node: Node, context: Context) -> Rewrite | Refusal | None:
         return Refusal("left as it is: its squares could overflow in any type but float32")
     if rank(x) != 4:
         return Refusal(f"left as it is: delegates average images, and this has rank {rank(x)}")
-    replacement = partial(by_means, x, weight, bias, given["eps"])
+    replacement = partial(by_means, x, weight, bias, given["eps"], mean)
     return Rewrite("rewritten as means and products", {node: replacement})
 
 

@@ -103,16 +103,29 @@ def _bias(
     sizes = shape(mask) if mask is not None else (shape(query)[-2], shape(key)[-2])
     if not all(isinstance(size, int) for size in sizes):
         return unknown
-    if 4 * math.prod(sizes) > MAX_GROWTH:
-        return Refusal(f"left as it is: its mask would take more than {MAX_GROWTH:,} bytes")
+    too_large = Refusal(f"left as it is: its mask would take more than {MAX_GROWTH:,} bytes")
+    if mask is None and 4 * math.prod(sizes) > MAX_GROWTH:
+        return too_large
     bias = torch.ones(sizes, dtype=torch.bool).tril() if mask is None else context.constant(mask)
     if bias is None:
         return unknown
+    bias = _without_repeats(bias)
+    if 4 * bias.numel() > MAX_GROWTH:
+        return too_large
     if bias.dtype == torch.bool:
-        bias = torch.zeros(sizes).masked_fill(~bias, -math.inf)
+        bias = torch.zeros(bias.shape).masked_fill(~bias, -math.inf)
     if not bias.isfinite().any(-1).all():
         return Refusal("left as it is: its mask hides a whole row")
-    return bias.detach().float().contiguous()
+    return bias.detach().float().contiguous() if bias.any() else None
+
+
+def _without_repeats(x: Tensor) -> Tensor:
+    """The smallest tensor that broadcasts to `x`. A mask of padding is the same for every query."""
+    for axis in range(x.dim()):
+        first = x.narrow(axis, 0, min(1, x.shape[axis]))
+        if torch.equal(x, first.expand_as(x)):
+            x = first
+    return x
 
 
 ATTENTION = Rule("attention", {aten.scaled_dot_product_attention.default}, _check_attention)

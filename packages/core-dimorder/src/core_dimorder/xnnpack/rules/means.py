@@ -20,6 +20,24 @@ from core_dimorder.xnnpack.rules.support import SHORT_RUN, arrives_in_nhwc, obst
 
 aten = torch.ops.aten
 
+# A sum of this many pixels in float32 keeps five digits.
+_SHORT_SUM = 1024
+
+
+def exact_mean(x: Tensor) -> Tensor:
+    """The mean of each channel of an image.
+
+    XNNPACK adds the pixels one after another, which loses three digits over a photograph. So the
+    sums are kept short, or their error is measured and added back.
+    """
+    height, width = x.shape[2:]
+    if isinstance(height, int) and isinstance(width, int) and height * width > _SHORT_SUM:
+        run = max(n for n in range(1, _SHORT_SUM + 1) if max(height, width) % n == 0)
+        if run > 1:
+            x = F.avg_pool2d(x, (run, 1) if height > width else (1, run))
+    rough = norms.mean_of_pixels(x)
+    return rough + norms.mean_of_pixels(x - rough)
+
 
 def global_mean(x: Tensor) -> Tensor:
     return reshape(x.mean((2, 3), keepdim=True), x.shape[:2])
@@ -47,7 +65,7 @@ def over_channels(
 
 
 def _check_instance_norm(node: Node, context: Context) -> Rewrite | Refusal | None:
-    answer = norms.check(node, context)
+    answer = norms.check(node, context, exact_mean)
     if not isinstance(answer, Rewrite):
         return answer
     channels = shape(node)[1]
