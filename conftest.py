@@ -1,5 +1,6 @@
 """Shared by every test run."""
 
+import contextlib
 import gc
 from collections import defaultdict
 
@@ -20,6 +21,22 @@ def pytest_collection_modifyitems(items):
         kept = {group[index * len(group) // count] for index in range(count)}
         for item in set(group) - kept:
             item.add_marker("sweep")
+
+
+def seed():
+    with contextlib.suppress(ImportError):  # The release train's tests have no torch.
+        import torch
+
+        torch.manual_seed(0)
+
+
+def pytest_collectstart():
+    """A module's random constants, and each test's draws, do not depend on what ran before."""
+    seed()
+
+
+def pytest_runtest_setup():
+    seed()
 
 
 def pytest_collection_finish():

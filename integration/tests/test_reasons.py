@@ -24,7 +24,8 @@ class Leftovers(nn.Module):
 
 def reasons(target):
     program = torch.export.export(Leftovers(), (torch.randn(4, 6),))
-    lowered, _ = targets.BY_NAME[target].open(Settings()).lower(program, fixed=False)
+    settings = Settings(ios=18)  # Core ML holds state from iOS 18 on.
+    lowered, _ = targets.BY_NAME[target].open(settings).lower(program, fixed=False)
     described = delegation.describe(lowered.exported_program(), [], backend=True)
     return {fallback.operator: fallback.reason for fallback in described.fallbacks}
 

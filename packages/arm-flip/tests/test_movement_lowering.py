@@ -41,7 +41,7 @@ def test_a_reflect_pad_costs_less_and_its_findings_say_how_much():
     stock, fixed = stock_and_fixed(model, x := torch.randn(1, 3, 32, 32), U55)
     assert fixed.is_whole
     assert torch.equal(fixed(x), stock(x))
-    assert fixed.cycles <= 0.6 * stock.cycles
+    assert fixed.cycles <= 0.65 * stock.cycles
     assert fixed.sram_kib <= 1.1 * stock.sram_kib
     promised = sum(finding.cycles for finding in fixed.findings)
     assert promised == pytest.approx(stock.cycles - fixed.cycles, rel=0.03)

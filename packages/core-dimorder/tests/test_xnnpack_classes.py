@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from dimorder_harness import Calls, export, last
 from executorch.backends.xnnpack.partition.config.gemm_configs import ConvolutionConfig
 from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
@@ -85,7 +86,8 @@ def test_layers_stay_if_they_will_be_trained_or_are_picked_out(configure):
 def test_a_pad_keeps_the_scale_of_its_operand():
     def scales(quantizer):
         model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReflectionPad2d(-1), nn.Conv2d(4, 4, 1))
-        graph = quantize(model, X, quantizer=quantizer).graph
+        bright_border = F.pad(torch.rand(1, 3, 2, 2), (1, 1, 1, 1), value=10)
+        graph = quantize(model, bright_border, quantizer=quantizer).graph
         (pad,) = graph.find_nodes(op="call_function", target=torch.ops.aten.pad.default)
         return {node.args[1] for node in (pad.args[0], *pad.users)}
 
