@@ -22,17 +22,21 @@ class Leftovers(nn.Module):
         return scaled + constant, x.argmax(1) + 1, self.total.asinh(), torch.rand(3)
 
 
-def reasons(target):
-    program = torch.export.export(Leftovers(), (torch.randn(4, 6),))
-    settings = Settings(ios=18)  # Core ML holds state from iOS 18 on.
-    lowered, _ = targets.BY_NAME[target].open(settings).lower(program, fixed=False)
+class Noisy(nn.Module):
+    def forward(self, x):
+        return x + 1, torch.rand(3)
+
+
+def reasons(model, target):
+    program = torch.export.export(model, (torch.randn(4, 6),))
+    lowered, _ = targets.BY_NAME[target].open(Settings()).lower(program, fixed=False)
     described = delegation.describe(lowered.exported_program(), [], backend=True)
     return {fallback.operator: fallback.reason for fallback in described.fallbacks}
 
 
 @pytest.mark.targets("xnnpack")
 def test_xnnpack_names_the_overload_and_the_type_and_only_true_constants(target):
-    found = reasons(target)
+    found = reasons(Leftovers(), target)
     assert "takes aten.mul.Tensor, but not aten.mul.Scalar" in found["aten.mul"]
     assert "int64" in found["aten.add"]
     assert "only constants" in found["aten.acosh"]
@@ -42,4 +46,4 @@ def test_xnnpack_names_the_overload_and_the_type_and_only_true_constants(target)
 
 @pytest.mark.targets("coreml")
 def test_no_reason_holds_a_schema(target):
-    assert reasons(target)["aten.rand"] == "aten.rand.default is not supported by CoreML"
+    assert reasons(Noisy(), target)["aten.rand"] == "aten.rand.default is not supported by CoreML"
