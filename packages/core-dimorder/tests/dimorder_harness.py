@@ -115,9 +115,9 @@ def lower(model, *inputs, target="portable", dynamic_shapes=None, **options):
     return Pte(to_edge_transform_and_lower(program, partitioner=partitioner, **options))
 
 
-def lower_on_stock(model, *inputs, target="portable"):
-    program = export(model, *inputs)
-    return Pte(exir.to_edge_transform_and_lower(program, partitioner=PARTITIONERS[target]()))
+def lower_on_stock(model, *inputs, target="portable", **options):
+    program, partitioner = export(model, *inputs), PARTITIONERS[target]()
+    return Pte(exir.to_edge_transform_and_lower(program, partitioner=partitioner, **options))
 
 
 def fails(check, toolchain=("executorch", "core_dimorder")):
@@ -150,9 +150,11 @@ def fails(check, toolchain=("executorch", "core_dimorder")):
     return process.exitcode != 0
 
 
-def note_if_stock_works(model, *inputs, target="portable"):
+def note_if_stock_works(model, *inputs, target="portable", **options):
     """The control for a test of a fix: stock fails, or a warning says that it has caught up."""
-    if not fails(
-        lambda: lower_on_stock(model, *inputs, target=target).assert_matches(model, inputs)
-    ):
+
+    def check():
+        lower_on_stock(model, *inputs, target=target, **options).assert_matches(model, inputs)
+
+    if not fails(check):
         warnings.warn(f"Stock has caught up: it now gets this right on {target}.", stacklevel=2)

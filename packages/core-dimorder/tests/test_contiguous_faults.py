@@ -123,6 +123,29 @@ def test_nonzero_is_declared_as_its_kernel_writes_it(target):
     note_if_stock_works(Calls(lambda x: torch.nonzero(x > 0.5)), x, target=target)
 
 
+WITH_FFT = EdgeCompileConfig(_check_ir_validity=False)  # FFTs are not in Core ATen.
+
+
+def round_trips(*axes):
+    fft = torch.fft
+    return Calls(lambda x: [fft.irfft(fft.rfft(x, dim=d), dim=d).relu() for d in axes])
+
+
+@pytest.mark.parametrize(("target", "axes"), [("portable", range(4)), ("xnnpack", (0, 2, 3))])
+def test_an_fft_is_declared_as_its_kernel_writes_it(target, axes):
+    model, x = round_trips(*axes), torch.randn(2, 4, 6, 8)
+    for given in (x, last(x)):
+        with warnings.catch_warnings(action="ignore"):  # Over axis 1, eager gives channels_last.
+            pte = lower(model, given, target=target, compile_config=WITH_FFT)
+        pte.assert_matches(model, (given,))
+    note_if_stock_works(model, x, target=target, compile_config=WITH_FFT)
+
+
+def test_a_delegate_does_not_get_an_fft_that_is_traced_as_channels_last():
+    with pytest.raises(ValueError, match=r"(?s)_fft_c2r.*XnnpackBackend may misread"):
+        lower(round_trips(1), torch.randn(2, 4, 6, 8), target="xnnpack", compile_config=WITH_FFT)
+
+
 @pytest.mark.parametrize("target", PARTITIONERS)
 @pytest.mark.parametrize("batch", [1, 2])
 def test_an_output_has_eagers_layout_where_export_records_another(batch, target):

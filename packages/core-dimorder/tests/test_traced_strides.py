@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from core_dimorder._upstream import FOURIER_TRANSFORMS
 from core_dimorder.layout.contiguous import TRACED_OTHERWISE
 from core_dimorder.layout.strides import memory_order
 
@@ -59,5 +60,5 @@ def test_the_table_lists_every_operator_that_is_traced_otherwise():
                 if any(memory_order(v) != sorted(memory_order(v)) for v in results):
                     found.add(op)
     print(f"{len(traced)} operators, {len(recorder.calls)} calls")
-    assert found == TRACED_OTHERWISE & traced
+    assert found == (TRACED_OTHERWISE | {op._op for op in FOURIER_TRANSFORMS}) & traced
     assert len(traced) > 150

@@ -36,6 +36,7 @@ SOFTMAX = edge.aten._softmax.default
 LAYOUT_COPY = edge.dim_order_ops._to_dim_order_copy.default
 LAYOUT_CLONE = edge.dim_order_ops._clone_dim_order.default
 LAYOUT_EMPTY = edge.dim_order_ops._empty_dim_order.default
+FOURIER_TRANSFORMS = (edge.aten._fft_r2c.default, edge.aten._fft_c2r.default)
 # The key of a node's metadata under which a partitioner names its partition.
 TAG = "delegation_tag"
 # The module path that export gives to a node that it adds itself.
