@@ -23,8 +23,9 @@ from core_dimorder.xnnpack import XnnpackPartitioner, XNNPACKQuantizer
 ROUNDS, SECONDS = 9, 4
 # Stock cannot lower these models in channels_last, so that row is over its contiguous program.
 SETTINGS = [("fp32", 1), ("fp32", 2), ("int8", 1), ("channels_last", 1)]
-# Stock's int8 programs do not run: one convolution is called twice, or has a computed kernel.
-NO_INT8_BASELINE = {"flip_averaging", "sharpening"}
+# Stock's int8 programs do not run. The causes are a pad before a float operator, a convolution that
+# is called twice, and a computed kernel.
+NO_INT8_BASELINE = {"swin_t", "flip_averaging", "sharpening"}
 
 
 class TimedPartitioner(XnnpackPartitioner):
@@ -113,7 +114,7 @@ def test_latency_over_stock_and_onnx_runtime(form, threads, benchmark, figure):
         for name, ratio in ratios.items():
             target = "<= 1.03" if other == "stock" else ""
             figure(f"ours over {other}, {label}: {name}", ratio, kind="measured", target=target)
-        mean = statistics.geometric_mean(ratios[name] for name in MODELS)
+        mean = statistics.geometric_mean(ratios[name] for name in MODELS if name in ratios)
         targets = {("fp32", 1, "stock"): "<= 0.70", ("fp32", 1, "ONNX Runtime"): "< 1"}
         target = targets.get((form, threads, other), "")
         figure(f"ours over {other}, {label}: geometric mean", mean, kind="measured", target=target)

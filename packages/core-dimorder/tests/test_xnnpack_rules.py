@@ -214,6 +214,17 @@ def test_a_refusal_gives_its_reason(model, reason):
     assert [finding.kind for finding in findings if reason in finding.reason] == ["refused"]
 
 
+@pytest.mark.parametrize("amounts", [(0, 0, 1, 2), (0, 0)])
+def test_a_pad_between_an_int8_operator_and_a_float_one_loads(amounts):
+    model = Calls(lambda conv, x: F.pad(conv(x), amounts)[:, :, :3].sin(), nn.Conv2d(3, 4, 1))
+    model = quantize(model, X, quantizer=StockQuantizer())
+    pte = lower(model, X)
+    assert (pte.delegates, pte.kernels) == (1, [])
+    assert error(pte.load(), model, X) < 1e-2
+    if not fails(lambda: lower(model, X, partitioner=StockPartitioner()).load()):
+        warnings.warn("Stock gets this right, as ExecuTorch 1.5 does.", stacklevel=1)
+
+
 @pytest.mark.parametrize("make", [partial(nn.Conv2d, 4, 4, 1), partial(nn.Linear, 4, 4)])
 def test_an_int8_layer_that_is_called_twice_is_right(make):
     torch.manual_seed(0)

@@ -11,7 +11,7 @@ from core_dimorder.xnnpack.rules import (
     softmax,
     upsampling,
 )
-from core_dimorder.xnnpack.rules.integers import unsharing
+from core_dimorder.xnnpack.rules.integers import QUANTIZE_PAD, unsharing
 from core_dimorder.xnnpack.rules.support import where_it_pays
 
 _FORMS = (
@@ -41,8 +41,13 @@ FOR_SPEED = (
     constants.FOLD,
     *(where_it_pays(unsharing(rule)) for rule in _FORMS),
 )
-# Without these, XNNPACK computes wrong numbers and says nothing.
-FOR_NUMBERS = (UNSHARE_WEIGHT, constants.UNSHARE_BIAS, unsharing(softmax.SOFTMAX_IN_NHWC))
+# Without these, XNNPACK computes wrong numbers and says nothing, or does not load.
+FOR_NUMBERS = (
+    UNSHARE_WEIGHT,
+    constants.UNSHARE_BIAS,
+    QUANTIZE_PAD,
+    unsharing(softmax.SOFTMAX_IN_NHWC),
+)
 
 # The partitioner moves integers exactly, so a quantizer needs only the rules that change weights.
 BEFORE_QUANTIZATION = (constants.FOLD_FROZEN,)

@@ -12,15 +12,17 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
 
-from core_dimorder.graph import arguments, operand, operator_of
+from core_dimorder.graph import arguments, dtype, operand, operator_of
+from core_dimorder.movement import pads
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
-from core_dimorder.xnnpack._upstream import DEQUANTIZE, QUANTIZE
+from core_dimorder.xnnpack._upstream import DEQUANTIZE, QUANTIZE, QUANTIZES_PADS
 
 Move = Callable[[Any], Tensor]
 
@@ -51,6 +53,30 @@ def unsharing(rule: Rule) -> Rule:
         return Rewrite("given a dequantize of its own", {node: partial(again, *operands)})
 
     return replace(rule, check=check)
+
+
+def _check_zero_pad(node: Node, context: Context) -> Rewrite | None:
+    """After a dequantize, XNNPACK gives a pad an integer result and leaves its operand float.
+
+    That does not load. It leaves a pad alone if a quantize follows, and zero is on every grid.
+    """
+    pad = pads.Pad.of(node)
+    if not (QUANTIZES_PADS and pad and pad.mode == "constant" and pad.x.target is DEQUANTIZE):
+        return None
+    if pad.value != 0 or not node.users or any(user.target is QUANTIZE for user in node.users):
+        return None
+    if context.is_constant(node) or dtype(node) != torch.float32:
+        return None
+    grid = pad.x.args[1:]
+
+    def on_the_grid(x: Any, *amounts: Any) -> Any:
+        return DEQUANTIZE(QUANTIZE(F.pad(x, amounts), *grid), *grid)
+
+    reason = "quantized at its operand's scale, without which XNNPACK does not load it"
+    return Rewrite(reason, {node: partial(on_the_grid, pad.x, *pad.amounts)})
+
+
+QUANTIZE_PAD = Rule("quantize-pad", set(pads.MODES), _check_zero_pad)
 
 
 def would_look_quantized(node: Node) -> bool:
