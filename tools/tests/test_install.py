@@ -64,5 +64,5 @@ def test_lowerbench_runs_and_says_how_to_get_a_missing_target(install, no_index,
     assert [row["status"] for row in results if row["variant"] == "fixed"] == ["ok"]
 
     complaint = environment.run(*command, "coreml", expect=2).stderr
-    environment.run(*shlex.split(complaint.partition("Install it with:")[2]), *no_index)
+    environment.run(*shlex.split(complaint.partition("Install coreml-padfix with:")[2]), *no_index)
     assert set(environment.our_packages()) == {CORE, "coreml-padfix", "lowerbench"}
