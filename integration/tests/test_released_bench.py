@@ -1,4 +1,4 @@
-"""What release 0.1.0 promised: its names, its commands and flags, and its reports."""
+"""What the releases promised: their names, their commands and flags, and their reports."""
 
 import json
 import re
@@ -62,5 +62,6 @@ def holds(new, old):
     return new == old
 
 
-def test_a_stored_report_opens_whole():
-    assert holds(msgspec.to_builtins(storage.load(SAMPLE)), json.loads(SAMPLE.read_text()))
+@pytest.mark.parametrize("path", sorted(SAMPLE.parent.glob("*.json")), ids=lambda path: path.stem)
+def test_a_stored_report_opens_whole(path):
+    assert holds(msgspec.to_builtins(storage.load(path)), json.loads(path.read_text()))
