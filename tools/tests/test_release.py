@@ -23,7 +23,8 @@ def test_the_first_release_versions_logs_tags_and_builds_each_package(first_rele
 def test_floors_rise_to_the_siblings_that_left_on_the_same_train(first_release):
     project = first_release.project("lowerbench")
     assert "core-dimorder>=0.1.0,<0.2" in project["dependencies"]
-    assert "arm-flip>=0.1.0,<0.2" in project["optional-dependencies"]["arm"]
+    arm_flip, _ = project["optional-dependencies"]["arm"]
+    assert arm_flip.startswith("arm-flip>=0.1.0,<0.2; python_version < '3.14' and")
 
 
 def test_a_later_train_ships_nothing_of_a_package_without_fragments(first_release, released):

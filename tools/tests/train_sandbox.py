@@ -33,10 +33,10 @@ class Repository:
         for name in ("pyproject.toml", ".gitignore"):
             shutil.copy(ROOT / name, root)
         repository = cls(root)
-        ranges = rf'"({"|".join(DIRECTORIES)})>=[^"]*"'
+        ranges = rf'"({"|".join(DIRECTORIES)})>=[^";]*'
         for name in DIRECTORIES:
             repository.edit(name, r'(?m)^version = ".*"', 'version = "0.0.0"')
-            repository.edit(name, ranges, r'"\1>=0.0.0,<0.2"')
+            repository.edit(name, ranges, r'"\1>=0.0.0,<0.2')
         repository.git("init", "--initial-branch=main")
         repository.commit()
         return repository

@@ -30,7 +30,8 @@ def with_floor(need: Requirement, floor: Version) -> str:
     """`core>=0.1.0,<0.3` at 0.2.1 -> `core>=0.2.1,<0.3`. The ceiling is the maintainer's call."""
     kept = sorted(str(clause) for clause in need.specifier if clause.operator not in (">", ">="))
     extras = f"[{','.join(sorted(need.extras))}]" if need.extras else ""
-    marker = f"; {need.marker}" if need.marker else ""
+    # Single quotes, which a TOML string need not escape.
+    marker = f"; {need.marker}".replace('"', "'") if need.marker else ""
     return f"{need.name}{extras}{','.join([f'>={floor}', *kept])}{marker}"
 
 
