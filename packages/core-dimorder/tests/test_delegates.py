@@ -13,6 +13,7 @@ from dimorder_harness import (
     image,
     last,
     lower,
+    lower_on_stock,
     note_if_stock_works,
 )
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -68,6 +69,35 @@ def test_xnnpack_is_kept_from_its_own_layout_faults(trap):
     lower(model, x, target="xnnpack").assert_matches(model, (x,))
     if trap != "clones of an input":  # Stock trips over these only when they are contiguous.
         note_if_stock_works(model, x, target="xnnpack")
+
+
+DOUBLED_OUTPUTS = {
+    "a value and its clone": lambda y: (y, y.clone()),
+    "two clones": lambda y: (y.clone(), y.clone()),
+    "a chain of clones": lambda y: (y, (z := y.clone()), z.clone().clone()),
+    "a clone that the delegate reads too": lambda y: (y.cumsum(1), (z := y.clone()), z.sigmoid()),
+}
+
+
+@pytest.mark.parametrize("form", DOUBLED_OUTPUTS)
+def test_a_value_and_its_clones_can_all_leave_an_xnnpack_delegate(form):
+    model, x = Calls(lambda x: DOUBLED_OUTPUTS[form](x.tanh())), torch.randn(2, 3, 5, 7)
+    pte = lower(model, x, target="xnnpack")
+    pte.assert_matches(model, (x,))
+    assert pte.delegates == 1
+    assert not {"tanh", "sigmoid"} & set(pte.kernels)
+    note_if_stock_works(model, x, target="xnnpack")
+
+
+@pytest.mark.parametrize(
+    "results",
+    [lambda y: (y.clone(), y.sigmoid()), lambda y: (y, y.to(torch.float32, copy=True))],
+    ids=["a clone alone", "a copy that XNNPACK keeps"],
+)
+def test_other_copies_leave_an_xnnpack_delegate_as_on_stock(results):
+    model, x = Calls(lambda x: results(x.tanh())), torch.randn(2, 3, 5, 7)
+    ours, stock = (how(model, x, target="xnnpack") for how in (lower, lower_on_stock))
+    assert ours.program.buffer == stock.program.buffer
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])

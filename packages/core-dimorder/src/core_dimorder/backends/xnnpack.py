@@ -48,6 +48,7 @@ def mend(draft: ProgramDraft) -> list[Finding]:
     """Before partitioning no node has a tag, so any two nodes may come to share a partition."""
     graph, context, findings = draft.root.graph, Context(draft, None), []
     _release_pass_through_clones(graph)
+    _release_doubled_outputs(graph)
     for node in graph.nodes:
         if rewrite := _unshare_weight(node, context):
             (((reader, shared), value),) = rewrite.constants.items()
@@ -104,16 +105,38 @@ def _tag_of(node: Node) -> dict[str, object]:
 def _release_pass_through_clones(graph: Graph) -> None:
     """XNNPACK drops a clone, and then fails if that leaves an input of its own as an output."""
     for node in graph.nodes:
-        tag = node.meta.get(TAG)
-        if tag is None or all(user.meta.get(TAG) == tag for user in node.users):
+        if not _leaves_its_delegate(node):
             continue
-        clones, source = [], node
+        tag, clones, source = node.meta[TAG], [], node
         while source.target in _CLONES and source.meta.get(TAG) == tag:
             clones.append(source)
             source = operand(source)
         if source.meta.get(TAG) != tag:
             for clone in clones:
                 del clone.meta[TAG]
+
+
+def _release_doubled_outputs(graph: Graph) -> None:
+    """It also fails if dropping clones leaves one value as two of its outputs."""
+    outputs: dict[Node, list[Node]] = {}
+    for node in filter(_leaves_its_delegate, graph.nodes):
+        source = node
+        while source.target == LAYOUT_CLONE and _tag_of(operand(source)) == _tag_of(node):
+            source = operand(source)
+        outputs.setdefault(source, []).append(node)
+    for source, same in outputs.items():
+        if len(same) == 1:
+            continue
+        for clone in (node for node in same if node is not source):
+            # Readers inside the delegate cannot wait for a clone that is made after it.
+            for user in [user for user in clone.users if _tag_of(user) == _tag_of(source)]:
+                user.replace_input_with(clone, source)
+            clone.replace_input_with(operand(clone), source)
+            del clone.meta[TAG]
+
+
+def _leaves_its_delegate(node: Node) -> bool:
+    return TAG in node.meta and any(_tag_of(user) != _tag_of(node) for user in node.users)
 
 
 def _exposed_softmaxes(graph: Graph) -> list[Node]:
