@@ -4,6 +4,7 @@ import copy
 import warnings
 from functools import partial
 
+import executorch.kernels.quantized  # noqa: F401  Registers the out variants of quantize.
 import pytest
 import torch
 import torch.nn.functional as F
@@ -240,6 +241,19 @@ def test_an_int8_layer_that_is_called_twice_is_right(make):
         warnings.warn("Stock has caught up: it now keeps a shared bias right.", stacklevel=1)
 
 
+@pytest.mark.parametrize(
+    "results",
+    [lambda y: (y, y.clone()), lambda y: (y, (z := y.clone()), z.clone(), z.sigmoid())],
+    ids=["a clone", "clones with a reader"],
+)
+def test_a_value_that_a_rule_brings_into_a_delegate_can_leave_it_with_its_clones(results):
+    model = Calls(lambda conv, x: results(conv(x).roll(1, 3)), nn.Conv2d(3, 4, 1))
+    pte = lower(model, X)
+    assert "roll" in rewrites(pte.findings)
+    assert set(pte.kernels) <= {"_clone_dim_order"}
+    assert error(pte.load(), model, X) < 1e-5
+
+
 def test_an_ordinary_model_is_left_as_it_is():
     model = nn.Sequential(
         *(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 5, 1, 2, groups=8)),
@@ -284,4 +298,7 @@ def test_each_form_is_no_worse_than_stock(mode, name):
     assert len(ours.kernels) <= len(stock.kernels)
     x = torch.cat([x, x[:1]]) if mode == "dynamic" else x
     slack = {"fp16": 2e-3, "int8": 5e-3}.get(mode, 1e-5)
-    assert error(ours.load(), model, x) <= 1.25 * error(stock.load(), model, x) + slack
+    # Stock's int8 program aborts where the model computes a convolution's weight.
+    stock_runs = not fails(lambda: stock.load()(x))
+    bound = 1.25 * error(stock.load(), model, x) + slack if stock_runs else 4 * slack
+    assert error(ours.load(), model, x) <= bound

@@ -1,5 +1,7 @@
 """Keep a program clear of XNNPACK's own faults with layouts."""
 
+from collections.abc import Mapping
+
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
@@ -48,7 +50,7 @@ def mend(draft: ProgramDraft) -> list[Finding]:
     """Before partitioning no node has a tag, so any two nodes may come to share a partition."""
     graph, context, findings = draft.root.graph, Context(draft, None), []
     _release_pass_through_clones(graph)
-    _release_doubled_outputs(graph)
+    _release_doubled_clones(graph)
     for node in graph.nodes:
         if rewrite := _unshare_weight(node, context):
             (((reader, shared), value),) = rewrite.constants.items()
@@ -105,9 +107,10 @@ def _tag_of(node: Node) -> dict[str, object]:
 def _release_pass_through_clones(graph: Graph) -> None:
     """XNNPACK drops a clone, and then fails if that leaves an input of its own as an output."""
     for node in graph.nodes:
-        if not _leaves_its_delegate(node):
+        tag = node.meta.get(TAG)
+        if tag is None or all(user.meta.get(TAG) == tag for user in node.users):
             continue
-        tag, clones, source = node.meta[TAG], [], node
+        clones, source = [], node
         while source.target in _CLONES and source.meta.get(TAG) == tag:
             clones.append(source)
             source = operand(source)
@@ -116,27 +119,38 @@ def _release_pass_through_clones(graph: Graph) -> None:
                 del clone.meta[TAG]
 
 
-def _release_doubled_outputs(graph: Graph) -> None:
-    """It also fails if dropping clones leaves one value as two of its outputs."""
+def doubled_clones(partition_of: Mapping[Node, object]) -> dict[Node, Node]:
+    """The clones that XNNPACK would drop to find one value as two outputs, each with that value."""
     outputs: dict[Node, list[Node]] = {}
-    for node in filter(_leaves_its_delegate, graph.nodes):
+    for node, partition in partition_of.items():
+        if all(partition_of.get(user) == partition for user in node.users):
+            continue
         source = node
-        while source.target == LAYOUT_CLONE and _tag_of(operand(source)) == _tag_of(node):
+        while _is_dropped(source) and partition_of.get(operand(source)) == partition:
             source = operand(source)
         outputs.setdefault(source, []).append(node)
-    for source, same in outputs.items():
-        if len(same) == 1:
-            continue
-        for clone in (node for node in same if node is not source):
-            # Readers inside the delegate cannot wait for a clone that is made after it.
-            for user in [user for user in clone.users if _tag_of(user) == _tag_of(source)]:
-                user.replace_input_with(clone, source)
-            clone.replace_input_with(operand(clone), source)
-            del clone.meta[TAG]
+    return {
+        clone: source
+        for source, same in outputs.items()
+        for clone in same
+        if len(same) > 1 and clone is not source
+    }
 
 
-def _leaves_its_delegate(node: Node) -> bool:
-    return TAG in node.meta and any(_tag_of(user) != _tag_of(node) for user in node.users)
+def _is_dropped(node: Node) -> bool:
+    return node.target == LAYOUT_CLONE and bool(
+        node.meta["val"].dim_order() == operand(node).meta["val"].dim_order()
+    )
+
+
+def _release_doubled_clones(graph: Graph) -> None:
+    tags = {node: node.meta[TAG] for node in graph.nodes if TAG in node.meta}
+    for clone, source in doubled_clones(tags).items():
+        # Readers inside the delegate cannot wait for a clone that is made after it.
+        for user in [user for user in clone.users if _tag_of(user) == _tag_of(source)]:
+            user.replace_input_with(clone, source)
+        clone.replace_input_with(operand(clone), source)
+        del clone.meta[TAG]
 
 
 def _exposed_softmaxes(graph: Graph) -> list[Node]:

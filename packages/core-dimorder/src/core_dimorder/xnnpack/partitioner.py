@@ -6,9 +6,15 @@ import torch
 from executorch.backends.xnnpack.partition import xnnpack_partitioner as stock
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
+from executorch.exir.backend.canonical_partitioners.pattern_op_partitioner import (
+    generate_grouped_partitions_from_list_of_nodes,
+)
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+from torch.fx.passes.infra.partitioner import Partition
 
+from core_dimorder.backends.xnnpack import doubled_clones
 from core_dimorder.findings import Finding
 from core_dimorder.graph import all_nodes, tensor_of
 from core_dimorder.layout.strides import Layout, declared_layout
@@ -37,6 +43,16 @@ class XnnpackPartitioner(RulePartitioner, stock.XnnpackPartitioner):  # type: ig
             *findings,
             Finding.at(output, rule="xnnpack", kind="notice", reason=reason),
         ]
+
+    def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
+        """Stock's partitions, without the clones that XNNPACK could not give as outputs."""
+        partitions: list[Partition] = super().generate_partitions(ep)
+        on_cpu: set[Node] = set()
+        while clones := doubled_clones({n: part.id for part in partitions for n in part.nodes}):
+            on_cpu.update(clones)
+            groups = list(filter(on_cpu.isdisjoint, self.get_matched_nodes_from_configs(ep)))
+            partitions = generate_grouped_partitions_from_list_of_nodes(ep.graph_module, groups)
+        return partitions
 
     def _restriction(self) -> str | None:
         """Why this partitioner might leave the operators that the rules make on the CPU."""
