@@ -80,7 +80,12 @@ def test_the_drop_in_is_never_worse_than_stock(seed):
         assert theirs is None
         assert not inputs[0].is_floating_point()
         return
-    assert is_right(ours, model, inputs)
+    if not is_right(ours, model, inputs):
+        # PyTorch loses a write to the operand of an einsum that is a view, before any converter.
+        assert torch.ops.aten.einsum.default in {node.target for node in program.graph.nodes}
+        functional = program.run_decompositions({}).module()
+        assert is_right(ours, functional, inputs)
+        assert is_right(theirs, functional, inputs)
     if is_right(theirs, model, inputs):
         assert len(ours.on_cpu) <= len(theirs.on_cpu)
         assert ours.delegates <= max(theirs.delegates, 1)
