@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from arm_lowering import FP, INT, U55, U85, lower, lower_on_stock, make_partitioner
+from arm_lowering import FP, INT, U55, U85, lower, lower_on_stock, make_partitioner, make_quantizer
 from random_programs import random_program
 
 STEPS = [
@@ -58,6 +58,19 @@ def test_the_rules_keep_the_numbers_of_random_programs():
 @pytest.mark.parametrize(("seed", "target"), [(1, FP), (4, U55)])
 def test_random_programs_are_no_worse_than_on_stock(seed, target):
     assert check(seed, target), "stock fails on this seed, so it tests nothing"
+
+
+def test_a_literal_index_does_not_become_state():
+    class Writes(torch.nn.Module):
+        def forward(self, x):
+            y = x[:, [1, 0, 2, 3]]
+            y[:, :1] = x[:, -1:]
+            return y
+
+    module = torch.export.export(Writes(), (torch.randn(1, 4, 3, 3),)).module(check_guards=False)
+    quantizer = make_quantizer(U55)
+    assert not quantizer.rewrite(module)[0].state_dict()
+    quantizer.transform_for_annotation(module)  # Stock's passes refuse to fold away state.
 
 
 @pytest.mark.sweep

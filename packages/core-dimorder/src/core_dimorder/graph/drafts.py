@@ -48,6 +48,13 @@ def _copy_graphs(root: GraphModule) -> GraphModule:
     parts = itertools.chain(root.parameters(), root.buffers(), root.modules(), attributes)
     shared = {id(part): part for part in parts if isinstance(part, Tensor | LoweredBackendModule)}
     result = copy.deepcopy(root, shared)
+    # The copy makes a buffer of each plain tensor, which Arm's passes would take for state.
+    buffers = dict(root.named_buffers(remove_duplicate=False))
+    for target, tensor in list(result.named_buffers(remove_duplicate=False)):
+        if target not in buffers:
+            path, _, name = target.rpartition(".")
+            delattr(result.get_submodule(path), name)
+            setattr(result.get_submodule(path), name, tensor)
     for original, module in zip(graph_modules(root), graph_modules(result), strict=True):
         for source, node in zip(original.graph.nodes, module.graph.nodes, strict=True):
             # A copy renames `input`, which shadows a builtin, and the signature goes by name.
