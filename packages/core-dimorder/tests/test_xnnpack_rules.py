@@ -294,8 +294,15 @@ def test_each_form_is_no_worse_than_stock(mode, name):
         lower(ready, x, partitioner=partitioner, **options)
         for ready, (partitioner, _) in zip(models, sides, strict=True)
     )
-    assert ours.delegates <= stock.delegates
-    assert len(ours.kernels) <= len(stock.kernels)
+    if mode == "dynamic" and not rewrites(ours.findings):
+        assert ours.program.buffer == stock.program.buffer
+        return
+    # A reshape to a dynamic size stays on the CPU. It copies nothing, but it splits a delegate.
+    shapes = [
+        name for name in ours.kernels if mode == "dynamic" and name in ("sym_size", "et_view")
+    ]
+    assert ours.delegates <= stock.delegates + shapes.count("et_view")
+    assert len(ours.kernels) - len(shapes) <= len(stock.kernels)
     x = torch.cat([x, x[:1]]) if mode == "dynamic" else x
     slack = {"fp16": 2e-3, "int8": 5e-3}.get(mode, 1e-5)
     # Stock's int8 program aborts where the model computes a convolution's weight.
