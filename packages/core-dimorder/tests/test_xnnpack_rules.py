@@ -306,6 +306,6 @@ def test_each_form_is_no_worse_than_stock(mode, name):
     x = torch.cat([x, x[:1]]) if mode == "dynamic" else x
     slack = {"fp16": 2e-3, "int8": 5e-3}.get(mode, 1e-5)
     # Stock's int8 program aborts where the model computes a convolution's weight.
-    stock_runs = not fails(lambda: stock.load()(x))
+    stock_runs = mode != "int8" or not fails(lambda: stock.load()(x))
     bound = 1.25 * error(stock.load(), model, x) + slack if stock_runs else 4 * slack
     assert error(ours.load(), model, x) <= bound
