@@ -12,9 +12,8 @@ from torch import nn
 from torch.export import Dim, export
 
 from core_dimorder import apply_rules
+from core_dimorder.camera import Abilities, drop_monotonic, front_end_rules, mixed_ranges
 from core_dimorder.graph import DEQUANTIZE, dtype, is_tensor, name_of, shape
-from core_dimorder.reorder import Abilities, front_end_rules
-from core_dimorder.rewrites import drop_monotonic, mixed_ranges
 
 ARITHMETIC = {"add", "sub", "mul", "div", "sum", "mean", "matmul", "batch_norm"}
 INT8 = {"precision": "int8", "widen": lambda x, s: DEQUANTIZE(x, s, 0, 0, 255, torch.uint8)}

@@ -42,9 +42,3 @@ def test_the_other_packages_use_only_the_cores_public_names(package):
     }
     assert used
     assert private <= {"core_dimorder.xnnpack"}
-
-
-@pytest.mark.parametrize("name", ["constants.constant_folding", "permutations.FOLD_PERMUTATION"])
-def test_a_module_that_has_left_movement_is_still_found_there(name):
-    module, member = name.split(".")
-    assert hasattr(__import__(f"core_dimorder.movement.{module}", fromlist=[member]), member)

@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import MinMaxObserver
 
+from core_dimorder.camera import mixed_ranges
 from core_dimorder.graph import (
     DEQUANTIZE,
     QUANTIZE,
@@ -28,7 +29,6 @@ from core_dimorder.graph import (
     reachable,
     shared_qparams,
 )
-from core_dimorder.rewrites import mixed_ranges
 from lowerbench._upstream import pytree, schema_name
 from lowerbench.inspection.places import locate, where
 from lowerbench.models.model import Call, observe

@@ -14,8 +14,8 @@ from arm_flip.rules.int64_inputs import flipped_int64_inputs, notice, widen
 from arm_flip.rules.shared_ranges import is_for_training, repeat_exposed_activations
 from arm_flip.target import Target
 from core_dimorder import Finding, RuleQuantizer
+from core_dimorder.camera import mixed_ranges
 from core_dimorder.graph import all_nodes
-from core_dimorder.rewrites import mixed_ranges
 
 _KEEPS_SCORES = "runs in float on the CPU, since one int8 scale would round away the scores in it"
 _LOSES_SCORES = f"has one scale for scores and other values, which may lose them. {RETURN_APART}"

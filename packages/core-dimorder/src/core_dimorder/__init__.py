@@ -1,6 +1,5 @@
 """Any memory layout lowers with ExecuTorch and matches eager."""
 
-from core_dimorder import _moved  # noqa: F401
 from core_dimorder.findings import Finding
 from core_dimorder.lowering import to_edge_transform_and_lower
 from core_dimorder.quantization import prepare_pt2e

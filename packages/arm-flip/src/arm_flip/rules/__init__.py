@@ -20,7 +20,7 @@ from arm_flip.rules.shuffles import fold_permutation
 from arm_flip.rules.spellings import SPELLINGS
 from arm_flip.target import Target
 from core_dimorder import Rule
-from core_dimorder.rewrites import drop_monotonic
+from core_dimorder.camera import drop_monotonic
 
 RULES: tuple[Rule[Target], ...] = (
     FOLD_CONSTANTS,

@@ -13,8 +13,9 @@ from torch.fx import Node
 
 from arm_flip.target import Target
 from core_dimorder import Context, Rewrite, rule
+from core_dimorder.camera import Abilities, front_end_rules
 from core_dimorder.graph import DEQUANTIZE, arguments, operator_of, shape
-from core_dimorder.reorder import Abilities, Convolution, front_end_rules
+from core_dimorder.rewrites import Convolution
 
 
 def _takes(conv: Convolution) -> bool:

@@ -1,4 +1,4 @@
-"""Forms that only move data, in plain torch: pads, rolls, flips and repeats as slices."""
+"""Pads, rolls, flips and repeats as slices and concats, in plain torch. No rule lives here."""
 
 from core_dimorder.movement.flips import flipped_axes, is_flip
 from core_dimorder.movement.pads import MODES, Pad, Size, Toolbox, by_axis, by_slices, crop

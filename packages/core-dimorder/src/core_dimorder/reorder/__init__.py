@@ -2,11 +2,8 @@
 
 `symmetries` and `orders` say how each operator treats an axis, and `reordering` walks over them.
 `selections` finds what a chain of moves does to the channels, and `permutations` removes the chain.
-`frames` finds what is done to a camera's frame, and `front_end` and `turns` fold it into kernels.
 """
 
-from core_dimorder.reorder.convolutions import Convolution
-from core_dimorder.reorder.front_end import Abilities, front_end_rules
 from core_dimorder.reorder.gathers import Gather, runs
 from core_dimorder.reorder.orders import MIRROR, Order
 from core_dimorder.reorder.permutations import PERMUTING, Folding, find_folding
@@ -19,15 +16,12 @@ __all__ = [
     "MIRROR",
     "PERMUTING",
     "SHUFFLES",
-    "Abilities",
     "Axis",
-    "Convolution",
     "Folding",
     "Gather",
     "Order",
     "Reordering",
     "find_folding",
-    "front_end_rules",
     "is_permute",
     "keeps_order",
     "named_axes",

@@ -1,8 +1,8 @@
-"""Forms that compute, and that several backends want: constant folding and instance norm."""
+"""Rules that several backends share, and the layers that they fold things into."""
 
 from core_dimorder.rewrites.batch_norms import fold_norm
 from core_dimorder.rewrites.constants import constant_folding
-from core_dimorder.rewrites.heads import drop_monotonic, mixed_ranges
+from core_dimorder.rewrites.convolutions import Convolution
 from core_dimorder.rewrites.norms import INSTANCE_NORM
 
-__all__ = ["INSTANCE_NORM", "constant_folding", "drop_monotonic", "fold_norm", "mixed_ranges"]
+__all__ = ["INSTANCE_NORM", "Convolution", "constant_folding", "fold_norm"]

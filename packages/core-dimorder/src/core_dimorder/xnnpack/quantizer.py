@@ -7,10 +7,10 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from core_dimorder.camera import mixed_ranges
 from core_dimorder.findings import Finding
 from core_dimorder.graph import name_of, operand
 from core_dimorder.movement.pads import Pad
-from core_dimorder.rewrites import mixed_ranges
 from core_dimorder.rules.bases import RuleQuantizer
 from core_dimorder.xnnpack.rules import BEFORE_CALIBRATION, BEFORE_QUANTIZATION
 

@@ -1,7 +1,6 @@
 """The rewrites that make a program legal and right on Core ML. At a node, the first one wins."""
 
-from core_dimorder.reorder import Abilities, front_end_rules
-from core_dimorder.rewrites import drop_monotonic
+from core_dimorder.camera import Abilities, drop_monotonic, front_end_rules
 from coreml_padfix.rules.convolutions import pad_transposed, undilate_groups
 from coreml_padfix.rules.division import keep_floor
 from coreml_padfix.rules.expansion import fix_repetitions

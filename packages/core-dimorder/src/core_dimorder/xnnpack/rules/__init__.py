@@ -1,9 +1,9 @@
 """The forms that XNNPACK wants. At each node, the first rule that offers a rewrite wins."""
 
+from core_dimorder.camera import Abilities, drop_monotonic, front_end_rules
 from core_dimorder.layout.xnnpack_faults import UNSHARE_WEIGHT
-from core_dimorder.reorder import Abilities, front_end_rules
 from core_dimorder.reorder.permutations import FOLD_PERMUTATION
-from core_dimorder.rewrites import drop_monotonic, fold_norm
+from core_dimorder.rewrites import fold_norm
 from core_dimorder.xnnpack.rules import (
     attention,
     bilinear,

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder.graph import dtype, is_same, is_tensor, name_of, operand, rank, shape
-from core_dimorder.reorder.convolutions import Convolution
 from core_dimorder.rewrites.batch_norms import scale_and_shift
+from core_dimorder.rewrites.convolutions import Convolution
 from core_dimorder.rules.checks import rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite

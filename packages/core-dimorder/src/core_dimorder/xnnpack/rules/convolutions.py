@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder.graph import dtype, name_of, shape
-from core_dimorder.reorder.convolutions import Convolution, Pair
+from core_dimorder.rewrites.convolutions import Convolution, Pair
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from core_dimorder.graph import arguments, is_static, operand, operator_of, shape
 from core_dimorder.movement import pads, slices
 from core_dimorder.movement.pads import Pad
-from core_dimorder.reorder.convolutions import Convolution, Pair
+from core_dimorder.rewrites.convolutions import Convolution, Pair
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite

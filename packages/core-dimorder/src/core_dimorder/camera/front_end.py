@@ -19,6 +19,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from core_dimorder.camera.steps import CASTS, MAX_CHANNELS, Steps, as_image, is_arithmetic, readers
+from core_dimorder.camera.turns import carry_turn, is_turn
 from core_dimorder.graph import (
     aliasing,
     arguments,
@@ -33,16 +35,7 @@ from core_dimorder.graph import (
 )
 from core_dimorder.graph.fake_tensors import example
 from core_dimorder.movement import Pad, cut
-from core_dimorder.reorder.convolutions import Convolution
-from core_dimorder.reorder.frames import (
-    CASTS,
-    MAX_CHANNELS,
-    Steps,
-    as_image,
-    is_arithmetic,
-    readers,
-)
-from core_dimorder.reorder.turns import carry_turn, is_turn
+from core_dimorder.rewrites.convolutions import Convolution
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Replacement, Rewrite, Rule
 

@@ -19,6 +19,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from core_dimorder._upstream import ASSERT_METADATA
+from core_dimorder.camera.turns import Turn
 from core_dimorder.graph import (
     DEQUANTIZE,
     QUANTIZE,
@@ -34,9 +35,8 @@ from core_dimorder.graph import (
     shape,
 )
 from core_dimorder.graph.fake_tensors import example
-from core_dimorder.reorder.convolutions import Convolution
 from core_dimorder.reorder.selections import may_select
-from core_dimorder.reorder.turns import Turn
+from core_dimorder.rewrites.convolutions import Convolution
 from core_dimorder.rules.context import Context
 
 MAX_CHANNELS = 4
