@@ -11,6 +11,7 @@ from core_dimorder.graph.fake_tensors import (
     shape,
     tensor_of,
 )
+from core_dimorder.graph.moves import is_cast, only_moves
 from core_dimorder.graph.operators import (
     CONVOLUTIONS,
     DEQUANTIZE,
@@ -39,6 +40,7 @@ __all__ = [
     "dtype",
     "graph_modules",
     "graph_outputs",
+    "is_cast",
     "is_convolution",
     "is_dequantize",
     "is_quantize",
@@ -48,6 +50,7 @@ __all__ = [
     "is_unit",
     "moved_by",
     "name_of",
+    "only_moves",
     "operand",
     "operator_of",
     "packet_of",
