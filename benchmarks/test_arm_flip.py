@@ -135,7 +135,7 @@ def lower_with_share(monkeypatch):
         (arm_flip.TOSAPartitioner, "rewrite", 1),
         (arm_flip.TOSAPartitioner, "place", 1),
         (RulePartitioner, "place", -1),
-        (passes.ChooseFormsPass, "call", 1),
+        (passes.ChooseCandidatesPass, "call", 1),
         (passes.HandFlipsToVisitorPass, "call", 1),
     ]:
         monkeypatch.setattr(owner, name, timed(getattr(owner, name), sign))

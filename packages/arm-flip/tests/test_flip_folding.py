@@ -10,7 +10,7 @@ from torch import nn
 from arm_flip import RULES
 from core_dimorder import apply_rules
 from core_dimorder.movement import reordering
-from core_dimorder.reorder.orders import carry
+from core_dimorder.reorder.order_transfer import carry
 
 
 def flips_in(model):

@@ -36,7 +36,7 @@ _TAKES_NO_MORE = "arm_flip.takes_no_more"
 class TOSAPartitioner(RulePartitioner, SupportHook):
     """Takes the arguments of ExecuTorch's `TOSAPartitioner` and `rules=`, and stands in for it.
 
-    On an Ethos-U, a faster form may raise a delegate's SRAM by the share `max_sram_growth`.
+    On an Ethos-U, a faster rewrite may raise a delegate's SRAM by the share `max_sram_growth`.
     """
 
     RULES = RULES

@@ -10,11 +10,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from arm_flip._upstream import arm_pass_manager, arm_passes, exir_ops, inserted_passes
+from arm_flip.candidates.conv3d import without_conv3d
 from arm_flip.cost.model import CostModel, in_tosa, is_too_wide
 from arm_flip.cost.reports import findings_of
 from arm_flip.cost.search import choose
 from arm_flip.defaults import spell_out_defaults
-from arm_flip.forms.conv3d import without_conv3d
 from arm_flip.rules.activations import needed_qparams
 from arm_flip.tosa.graphs import read, write
 from arm_flip.tosa.ir import Value, in_order
@@ -49,8 +49,8 @@ class KeepActivationsPass(ExportPass):  # type: ignore[misc]
         return super().call(graph_module) if modified else PassResult(graph_module, False)
 
 
-class ChooseFormsPass(ExportPass):  # type: ignore[misc]
-    """Give all that moves data its cheapest form, and each flip one that the target accepts."""
+class ChooseCandidatesPass(ExportPass):  # type: ignore[misc]
+    """Take the cheapest candidates, and write each flip in a way that the target accepts."""
 
     #: Arm's pass manager sets this for a delegate, and not for the body of its control flow.
     exported_program: ExportedProgram | None = None
@@ -87,7 +87,7 @@ _PLACES = (
     (SpellOutDefaultsPass, "before", "FuseQuantizedActivationPass"),
     (KeepActivationsPass, "before", "FuseQuantizedActivationPass"),
     (HandFlipsToVisitorPass, "before", "ExirToTosaPass"),
-    (ChooseFormsPass, "after", "EnsureUniqueOutputNodesPass"),
+    (ChooseCandidatesPass, "after", "EnsureUniqueOutputNodesPass"),
 )
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from arm_flip.forms.conv3d import takes_too_many_slices
+from arm_flip.candidates.conv3d import takes_too_many_slices
 from arm_flip.target import Target, element_type
 from core_dimorder import Context
 from core_dimorder.graph import (
@@ -51,7 +51,7 @@ def is_conv3d(node: Node) -> bool:
 
 @dataclass
 class Support(OperatorSupportBase):
-    """Stock's verdict on every node, but no inexact flip, and whatever our forms make legal.
+    """Stock's verdict on every node, but no inexact flip, and whatever our passes make legal.
 
     `unrestricted` is stock's check for the same target without the limits of Ethos-U55. Like
     `stock`, it includes the user's `additional_checks`.
@@ -70,10 +70,10 @@ class Support(OperatorSupportBase):
         if self._rounds_part_of_a_flip(node):
             self.rejections.report_reject(node, "It would round the integers of a flip.")
             return False
-        has_form = is_flip(node) or (is_conv3d(node) and self._has_a_2d_form(node))
-        return (self.unrestricted if has_form else self.stock).is_node_supported(submodules, node)
+        is_ours = is_flip(node) or (is_conv3d(node) and self._can_run_in_2d(node))
+        return (self.unrestricted if is_ours else self.stock).is_node_supported(submodules, node)
 
-    def _has_a_2d_form(self, node: Node) -> bool:
+    def _can_run_in_2d(self, node: Node) -> bool:
         given = arguments(node)
         is_stored = all(map(self.context.is_constant, node.all_input_nodes[1:]))
         if given["transposed"] or not is_static(node) or not is_stored:

@@ -1,1 +1,1 @@
-"""What each form costs on a target, and the search for the cheapest."""
+"""What each candidate costs on a target, and the search for the cheapest."""

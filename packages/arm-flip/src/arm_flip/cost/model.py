@@ -5,9 +5,9 @@ from typing import Any, Self
 
 from torch.fx.node import map_aggregate
 
+from arm_flip.candidates.flips import spell_out_flip
+from arm_flip.candidates.plans import Planner, spell_out
 from arm_flip.cost.vela import FAILS, Cost, Vela
-from arm_flip.forms.flips import spell_out_flip
-from arm_flip.forms.plans import Planner, spell_out
 from arm_flip.target import Target
 from arm_flip.tosa.graphs import Serializer
 from arm_flip.tosa.ir import CONSTANT, INPUT, Value, cat, in_order
@@ -75,11 +75,11 @@ class CostModel:
             return FAILS
         return self._vela.estimate(tosa)
 
-    def price(self, sketch: Sequence[Value]) -> Cost:
-        """Like `measure`, but sketches that differ only in their weights share one estimate."""
-        key = _structure(sketch)
+    def price(self, excerpt: Sequence[Value]) -> Cost:
+        """Like `measure`, but excerpts that differ only in their weights share one estimate."""
+        key = _structure(excerpt)
         if key not in self._prices:
-            self._prices[key] = self.measure(sketch)
+            self._prices[key] = self.measure(excerpt)
         return self._prices[key]
 
     def allows(self, ours: Cost, stock: Cost) -> bool:

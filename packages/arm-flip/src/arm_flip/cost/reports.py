@@ -1,4 +1,4 @@
-"""The findings for one delegate: what each form saves, and what the memory limits cost."""
+"""The findings for one delegate: what each candidate saves, and what the memory limits cost."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def findings_of(outcome: Outcome, target: Target) -> Iterator[Finding]:
             _rewritten(max(faster.choices, key=lambda choice: choice.after.sram), target),
             rule="memory-limit",
             kind="refused",
-            reason=f"a form that takes {cost.cycles - faster.cost.cycles:,.0f} fewer cycles "
+            reason=f"a rewrite that takes {cost.cycles - faster.cost.cycles:,.0f} fewer cycles "
             + _why_not(faster.cost, stock, target),
             cycles=None,
         )
@@ -40,7 +40,7 @@ def _why_not(faster: Cost, stock: Cost, target: Target) -> str:
 
 
 def _rewritten(choice: Choice, target: Target) -> Finding:
-    node, reason = cast(Node, choice.site.blamed.origin), choice.form.reason
+    node, reason = cast(Node, choice.match.blamed.origin), choice.candidate.reason
     saving, cycles = choice.saving, None
     if math.isinf(saving):
         reason += ": Vela fails on it as it was"
@@ -50,4 +50,4 @@ def _rewritten(choice: Choice, target: Target) -> Finding:
         reason += f", which moves {saving:,} fewer elements"
     found = Finding.at(node, rule="", kind="notice", reason="")
     source = mark.source if (mark := mark_of(node)) else found
-    return replace(source, rule=choice.site.rule, kind="rewritten", reason=reason, cycles=cycles)
+    return replace(source, rule=choice.match.rule, kind="rewritten", reason=reason, cycles=cycles)

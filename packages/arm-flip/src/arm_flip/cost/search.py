@@ -1,8 +1,8 @@
-"""Give each site of a delegate its cheapest form, and keep the result within the memory limits.
+"""Give each match in a delegate its cheapest candidate, within the limits on memory and size.
 
-Forms are chosen on sketches, so the search is linear in the size of the delegate. A sketch cannot
-know the peak of memory, so Vela then compiles the whole delegate both ways. If the new one is no
-faster or needs too much, a second search takes only the steps that the whole delegate allows.
+Candidates are priced on excerpts, so the search is linear in the size of the delegate. An excerpt
+cannot know the peak of memory, so Vela then compiles the whole delegate both ways. If the new one
+is no faster or needs too much, a second search takes only the steps that the whole one allows.
 """
 
 import math
@@ -11,38 +11,38 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from arm_flip.candidates.borders import border_matches, copy_matches
+from arm_flip.candidates.conv3d import conv3d_matches
+from arm_flip.candidates.frames import crop_matches, packing_matches
+from arm_flip.candidates.layouts import layout_matches
+from arm_flip.candidates.matches import Candidate, Excerpt, Match
+from arm_flip.candidates.plans import Planner
+from arm_flip.candidates.regions import ANY_LAYOUT, MOVES
+from arm_flip.candidates.transposes import split_matches, transpose_matches
 from arm_flip.cost.model import CostModel
 from arm_flip.cost.vela import Cost
-from arm_flip.forms.borders import border_sites, copy_sites
-from arm_flip.forms.conv3d import conv3d_sites
-from arm_flip.forms.frames import crop_sites, packing_sites
-from arm_flip.forms.layouts import layout_sites
-from arm_flip.forms.plans import Planner
-from arm_flip.forms.regions import ANY_LAYOUT, MOVES
-from arm_flip.forms.sites import Form, Site, Sketch
-from arm_flip.forms.transposes import split_sites, transpose_sites
 from arm_flip.tosa.ir import CONSTANT, INPUT, Network, Value, in_order, substitute
 
-Stage = Callable[[Network, Planner], Iterable[Site]]
+Stage = Callable[[Network, Planner], Iterable[Match]]
 
 # Layouts go early, since they remove transposes that later stages would only make cheaper. Each is
 # tried for a whole region first, and then for less of it.
-_LAYOUTS = [partial(layout_sites, operators=each) for each in (ANY_LAYOUT, MOVES, {"FLIP"})]
-_STAGES: list[Stage] = [*_LAYOUTS, transpose_sites]
+_LAYOUTS = [partial(layout_matches, operators=each) for each in (ANY_LAYOUT, MOVES, {"FLIP"})]
+_STAGES: list[Stage] = [*_LAYOUTS, transpose_matches]
 ETHOS_U_STAGES: list[Stage] = [
-    split_sites,
+    split_matches,
     *_LAYOUTS,
-    crop_sites,
-    packing_sites,
-    conv3d_sites,
-    transpose_sites,
-    border_sites,
-    copy_sites,
+    crop_matches,
+    packing_matches,
+    conv3d_matches,
+    transpose_matches,
+    border_matches,
+    copy_matches,
 ]
 
-# A sketch is not the real delegate, so a form must save this share of it.
+# An excerpt is not the real delegate, so a candidate must save this share of it.
 _MARGIN = 0.01
-# Sites that overlap take turns, and this many rounds serve a chain of them.
+# Matches that overlap take turns, and this many rounds serve a chain of them.
 _ROUNDS = 3
 # The second search compiles the whole delegate at most this often.
 _CHECKS = 12
@@ -53,10 +53,10 @@ _MANY_WEIGHTS, _WEIGHTS_FOR_A_CYCLE = 2**22, 16
 
 @dataclass(frozen=True)
 class Choice:
-    """A form for `site`, with the cost of its sketch before and after."""
+    """A candidate for `match`, with the cost of its excerpt before and after."""
 
-    site: Site
-    form: Form
+    match: Match
+    candidate: Candidate
     before: Cost
     after: Cost
 
@@ -76,7 +76,7 @@ class Outcome:
     forgone: "Outcome | None" = None
 
 
-# For each of several sites that do not overlap, the forms that would gain, best first.
+# For each of several matches that do not overlap, the candidates that would gain, best first.
 Offers = list[list[Choice]]
 
 
@@ -101,7 +101,7 @@ def _with_flips_off_the_cpu(
         return not all(costs.target.accepts(len(flip.shape), flip.args[1]) for flip in flips)
 
     def pick(_: Network, offers: Offers) -> list[Choice]:
-        return [best for best, *_ in offers if has_one(best.site.values)]
+        return [best for best, *_ in offers if has_one(best.match.values)]
 
     if costs.target.max_scratch < math.inf or not has_one(in_order(results)):
         return results, []
@@ -136,25 +136,25 @@ def _search(
         for _ in range(_ROUNDS):
             claimed: set[Value] = set()
             offers, is_waiting = Offers(), False
-            for site in stage(network, costs.planner):
-                if site.name in declined:
+            for match in stage(network, costs.planner):
+                if match.name in declined:
                     continue
-                if not claimed.isdisjoint(site.values):
+                if not claimed.isdisjoint(match.values):
                     is_waiting = True
-                elif gains := _gains(site, network, costs):
+                elif gains := _gains(match, network, costs):
                     offers.append(gains)
-                    claimed |= site.values
+                    claimed |= match.values
             if picked := pick(network, offers):
                 network = Network(_with(picked, network))
                 choices += picked
-            declined |= {best.site.name for best, *_ in offers} - {c.site.name for c in picked}
+            declined |= {best.match.name for best, *_ in offers} - {c.match.name for c in picked}
             if not is_waiting:
                 break
     return network.results, choices
 
 
 def _with(choices: Iterable[Choice], network: Network) -> list[Value]:
-    changes = {old: new for choice in choices for old, new in choice.form.replacements.items()}
+    changes = {old: new for choice in choices for old, new in choice.candidate.replacements.items()}
     return substitute(network.results, changes)
 
 
@@ -167,17 +167,21 @@ class _Guard:
         self._checks = 0
 
     def pick(self, network: Network, offers: Offers) -> list[Choice]:
-        offers = [kept for forms in offers if (kept := list(filter(self._may_fit, forms)))]
+        offers = [
+            kept for candidates in offers if (kept := list(filter(self._may_fit, candidates)))
+        ]
         if not offers or self._passes(best := [first for first, *_ in offers], network):
             return best if offers else []
         # The repeated blocks of a network stand or fall together, which saves checks.
         alike = defaultdict[tuple[Cost, Cost], Offers](list)
-        for forms in sorted(offers, key=lambda forms: -forms[0].saving):
-            alike[forms[0].before, forms[0].after].append(forms)
+        for candidates in sorted(offers, key=lambda candidates: -candidates[0].saving):
+            alike[candidates[0].before, candidates[0].after].append(candidates)
         picked: list[Choice] = []
         for group in alike.values():
-            fastest = [forms[0] for forms in group]
-            smallest = [min(forms, key=lambda choice: choice.after.sram) for forms in group]
+            fastest = [candidates[0] for candidates in group]
+            smallest = [
+                min(candidates, key=lambda choice: choice.after.sram) for candidates in group
+            ]
             trials = [fastest] * (len(alike) > 1) + [smallest] * (smallest != fastest)
             picked += next((t for t in trials if self._passes([*picked, *t], network)), [])
         return picked
@@ -197,17 +201,17 @@ class _Guard:
         return passes
 
 
-def _gains(site: Site, network: Network, costs: CostModel) -> list[Choice]:
-    if not (forms := list(site.forms())):
+def _gains(match: Match, network: Network, costs: CostModel) -> list[Choice]:
+    if not (candidates := list(match.candidates())):
         return []
-    sketch = Sketch(site, network)
-    present = sketch.results()
+    excerpt = Excerpt(match, network)
+    present = excerpt.results()
     before, inputs = costs.price(present), _inputs(present)
     choices = []
-    for form in forms:
+    for candidate in candidates:
         # Vela drops an input that nothing reads, and the runtime binds inputs by position.
-        if _inputs(results := sketch.results(form)) == inputs:
-            choices.append(Choice(site, form, before, costs.price(results)))
+        if _inputs(results := excerpt.results(candidate)) == inputs:
+            choices.append(Choice(match, candidate, before, costs.price(results)))
     gains = (choice for choice in choices if choice.after.cycles < before.cycles * (1 - _MARGIN))
     return sorted(gains, key=lambda choice: (choice.after.cycles, choice.after.sram))
 

@@ -19,7 +19,7 @@ from core_dimorder import Context, Rewrite, Rule, require, rule
 from core_dimorder.graph import all_nodes, dtype, is_static, operand, shape
 from core_dimorder.reorder import PERMUTING, Folding, find_folding, is_permute
 
-# Arm's backend merges some of the transposes that the first sketch has, so that one reads high.
+# Arm's backend merges some of the transposes that the first excerpt has, so that one reads high.
 _MARGIN = 1.5
 
 
@@ -66,8 +66,8 @@ def _folding(node: Node, context: Context, target: Target) -> Folding | None:
 def _cycles(folding: Folding, context: Context, costs: CostModel) -> tuple[float, float]:
     if not _can_be_priced(folding):
         return 0, 0
-    sketches = as_written(folding, context), as_folded(folding)
-    before, after = (costs.price(each).cycles if each else 0 for each in sketches)
+    excerpts = as_written(folding, context), as_folded(folding)
+    before, after = (costs.price(each).cycles if each else 0 for each in excerpts)
     return before, after
 
 

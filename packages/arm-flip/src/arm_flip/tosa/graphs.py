@@ -73,7 +73,7 @@ def _constants(program: ExportedProgram, graph: Graph) -> dict[Node, Tensor]:
 
 
 def _name(node: Node) -> str:
-    """CONV2D for `tosa.CONV2D.default`. Outside that dialect, a name that no form knows."""
+    """CONV2D for `tosa.CONV2D.default`. Outside that dialect, a name that no candidate knows."""
     if node.op == "placeholder":
         return INPUT
     name = getattr(node.target, "__name__", node.op)

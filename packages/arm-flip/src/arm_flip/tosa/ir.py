@@ -1,6 +1,6 @@
 """A delegate's TOSA graph as immutable values, on which a rewrite can be tried and thrown away.
 
-A `Value` has the few methods of a tensor that move data, so a form reads like plain torch. Each
+A `Value` has the few methods of a tensor that move data, so a rewrite reads like plain torch. Each
 method returns a new value, and leaves out an operator that would do nothing.
 """
 

@@ -25,8 +25,8 @@ from core_dimorder.graph import (
     rank,
     reachable,
 )
-from core_dimorder.reorder.selections import may_select
-from core_dimorder.reorder.symmetries import symmetries
+from core_dimorder.reorder.channel_tracing import may_select
+from core_dimorder.reorder.operator_axes import symmetries
 from core_dimorder.rules.checks import rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Replacement, Rewrite

@@ -35,7 +35,7 @@ from core_dimorder.graph import (
     shape,
 )
 from core_dimorder.graph.fake_tensors import example
-from core_dimorder.reorder.selections import may_select
+from core_dimorder.reorder.channel_tracing import may_select
 from core_dimorder.rewrites.convolutions import Convolution
 from core_dimorder.rules.context import Context
 

@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder.graph import arguments, is_static, name_of, operand, operator_of, rank, shape
-from core_dimorder.reorder.orders import MIRROR, carry
-from core_dimorder.reorder.selections import named_axes
-from core_dimorder.reorder.symmetries import is_permute, is_pointwise
+from core_dimorder.reorder.channel_tracing import named_axes
+from core_dimorder.reorder.operator_axes import is_permute, is_pointwise
+from core_dimorder.reorder.order_transfer import MIRROR, carry
 from core_dimorder.rewrites.convolutions import Convolution
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Replacement, Rewrite

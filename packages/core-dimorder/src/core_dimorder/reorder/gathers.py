@@ -15,7 +15,7 @@ from torch.fx import Node
 from core_dimorder.graph import DEQUANTIZE, QParams, dtype, is_same, is_static, rank, shape
 from core_dimorder.graph.quantized import each_step_quantized
 from core_dimorder.movement import cut
-from core_dimorder.reorder.selections import Selections
+from core_dimorder.reorder.channel_tracing import Tracer
 
 #: A source, and a position on its channel axis.
 Channel = tuple[Node, int]
@@ -50,22 +50,22 @@ class Gather:
     qparams: QParams | None
 
     @classmethod
-    def of(cls, node: Node, channels: list[Channel], selections: Selections) -> "Gather | None":
-        frame, selection = selections.frame, selections.moved(node)
-        axes = frame.channel_axes(node) or list(frame.span(node) or ())[-1:]
-        if selection is None or len(axes) != 1:
+    def of(cls, node: Node, channels: list[Channel], tracer: Tracer) -> "Gather | None":
+        where, trace = tracer.where, tracer.moved(node)
+        axes = where.of_value(node) or list(where.span(node) or ())[-1:]
+        if trace is None or len(axes) != 1:
             return None
         (axis,) = axes
         reshaped = {}
         for source in dict.fromkeys(source for source, _ in channels):
-            own = frame.channel_axes(source)
+            own = where.of_value(source)
             sizes = (*shape(node)[:axis], shape(source)[own[0]] if own else 1)
             sizes += shape(node)[axis + 1 :]
             if rank(source) != rank(node) or not all(map(is_same, shape(source), sizes)):
                 if not is_static(node):
                     return None
                 reshaped[source] = sizes
-        return cls(node, axis, runs(channels), reshaped, selection.qparams)
+        return cls(node, axis, runs(channels), reshaped, trace.qparams)
 
     def call(self, *, integers: bool) -> partial[Tensor]:
         """The replacement of `node`, which moves `integers` or requantizes after each step."""

@@ -2,7 +2,7 @@
 
 from core_dimorder.camera import Abilities, drop_monotonic, front_end_rules
 from core_dimorder.layout.xnnpack_faults import UNSHARE_WEIGHT
-from core_dimorder.reorder.permutations import FOLD_PERMUTATION
+from core_dimorder.reorder.shuffle_folding import FOLD_PERMUTATION
 from core_dimorder.rewrites import fold_norm
 from core_dimorder.xnnpack.rules import (
     attention,

@@ -18,7 +18,7 @@ from torch.fx import Node
 
 from core_dimorder.camera.steps import CASTS, MAX_CHANNELS, readers
 from core_dimorder.graph import aliasing, dtype, is_static, name_of, operand, rank, shape
-from core_dimorder.reorder.symmetries import is_permute, is_pointwise, is_reshape, permuted_axes
+from core_dimorder.reorder.operator_axes import is_permute, is_pointwise, is_reshape, permuted_axes
 from core_dimorder.rules.checks import rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Replacement, Rewrite

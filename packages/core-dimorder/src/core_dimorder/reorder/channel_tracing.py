@@ -35,7 +35,7 @@ from core_dimorder.graph import (
     rank,
     shape,
 )
-from core_dimorder.reorder.symmetries import is_permute, is_reshape, permuted_axes
+from core_dimorder.reorder.operator_axes import is_permute, is_reshape, permuted_axes
 from core_dimorder.rules.context import Context
 
 aten = torch.ops.aten
@@ -54,7 +54,7 @@ _MAX_CHANNELS = 2**16
 
 
 @dataclass(frozen=True)
-class Selection:
+class Trace:
     """The number of each channel of a value, or a list of those for a list of values.
 
     `qparams` are set if the value is a dequantized one, or has been quantized again with them.
@@ -66,17 +66,17 @@ class Selection:
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
+class ChannelAxes:
     """Says which axes are the channels, by the product of the sizes `before` and `after` them."""
 
     before: Any
     after: Any
 
     @classmethod
-    def of(cls, node: Node, axis: int) -> "Frame":
+    def around(cls, node: Node, axis: int) -> "ChannelAxes":
         return cls(math.prod(shape(node)[:axis]), math.prod(shape(node)[axis + 1 :]))
 
-    def matches(self, other: "Frame") -> bool:
+    def matches(self, other: "ChannelAxes") -> bool:
         return is_same(self.before, other.before) and is_same(self.after, other.after)
 
     def span(self, node: Node) -> range | None:
@@ -93,55 +93,55 @@ class Frame:
         fits = fixed and 0 < math.prod(sizes[start:stop]) <= _MAX_CHANNELS
         return range(start, stop) if fits else None
 
-    def channel_axes(self, node: Node) -> list[int]:
+    def of_value(self, node: Node) -> list[int]:
         return [axis for axis in self.span(node) or () if shape(node)[axis] > 1]
 
 
-class Selections:
+class Tracer:
     """Where each value's channels come from, worked out on demand. A source computes its own."""
 
-    def __init__(self, frame: Frame, context: Context) -> None:
-        self.frame = frame
+    def __init__(self, where: ChannelAxes, context: Context) -> None:
+        self.where = where
         self._context = context
-        self._known: dict[Node, Selection | None] = {}
+        self._known: dict[Node, Trace | None] = {}
         self._sources: list[Node] = []
         self._firsts = [0]
 
-    def moved(self, node: Node) -> Selection | None:
-        """The selection that `node` makes, or None if it does more than move channels."""
-        selection = self._of(node, _MAX_DEPTH)
-        return None if selection is None or selection.is_source else selection
+    def moved(self, node: Node) -> Trace | None:
+        """Where the channels of `node` come from, or None if it does more than move them."""
+        trace = self._of(node, _MAX_DEPTH)
+        return None if trace is None or trace.is_source else trace
 
     def channels(self, node: Node) -> list[tuple[Node, int]]:
         """The source of each channel of a `moved` tensor, and the channel's index there."""
-        selection: Any = self._known[node]
-        labels = selection.labels.flatten().tolist()
+        trace: Any = self._known[node]
+        labels = trace.labels.flatten().tolist()
         owners = (bisect.bisect(self._firsts, label) - 1 for label in labels)
         pairs = zip(owners, labels, strict=True)
         return [(self._sources[owner], label - self._firsts[owner]) for owner, label in pairs]
 
-    def _of(self, node: Node, depth: int) -> Selection | None:
+    def _of(self, node: Node, depth: int) -> Trace | None:
         if node not in self._known:
             moved = self._follow(node, depth - 1) if depth else None
-            selection = moved or self._as_source(node)
+            trace = moved or self._as_source(node)
             # Once it is overwritten, a value no longer holds its sources' channels.
-            is_stale = selection and self._context.is_written(node, after=node)
-            self._known[node] = None if is_stale else selection
+            is_stale = trace and self._context.is_written(node, after=node)
+            self._known[node] = None if is_stale else trace
         return self._known[node]
 
     def _sizes(self, node: Node) -> list[int] | None:
-        span = self.frame.span(node)
+        span = self.where.span(node)
         return None if span is None else [n if i in span else 1 for i, n in enumerate(shape(node))]
 
-    def _as_source(self, node: Node) -> Selection | None:
+    def _as_source(self, node: Node) -> Trace | None:
         sizes = self._sizes(node)
-        if sizes is None or len(self.frame.channel_axes(node)) > 1:
+        if sizes is None or len(self.where.of_value(node)) > 1:
             return None
         self._sources.append(node)
         self._firsts.append(self._firsts[-1] + math.prod(sizes))
-        return Selection(torch.arange(*self._firsts[-2:]).view(sizes), is_source=True)
+        return Trace(torch.arange(*self._firsts[-2:]).view(sizes), is_source=True)
 
-    def _follow(self, node: Node, depth: int) -> Selection | None:
+    def _follow(self, node: Node, depth: int) -> Trace | None:
         if not may_select(node):
             return None
         given = arguments(node) if operator_of(node) else {}
@@ -152,25 +152,25 @@ class Selections:
         labels, qparams, sizes = parts[0].labels, parts[0].qparams, self._sizes(node)
         if node.target is operator.getitem:
             index = cast("int", node.args[1])
-            return Selection(labels[index], qparams) if isinstance(labels, list) else None
+            return Trace(labels[index], qparams) if isinstance(labels, list) else None
         if node.target in (QUANTIZE, DEQUANTIZE):
             own = qparams_of(node)
             fits = qparams == own or (node.target is DEQUANTIZE and qparams is None)
             is_plain = len(node.all_input_nodes) == 1 and not node.kwargs.get("out_dtype")
-            return Selection(labels, own) if fits and is_plain else None
+            return Trace(labels, own) if fits and is_plain else None
         if keeps_order(node):
-            return None if sizes is None else Selection(labels.reshape(sizes), qparams)
+            return None if sizes is None else Trace(labels.reshape(sizes), qparams)
         if len(set(map(dtype, values))) > 1:  # A concat would convert them.
             return None
-        inside = self.frame.span(node if node.target is aten.stack.default else values[0])
+        inside = self.where.span(node if node.target is aten.stack.default else values[0])
         if not (axes := named_axes(node)) or not set(axes) <= set(inside or ()):
             return None
         result = self._run(node, dict(zip(values, parts, strict=True)))
         if result is None or (isinstance(result, Tensor) and list(result.shape) != sizes):
             return None
-        return Selection(result if isinstance(result, Tensor) else list(result), qparams)
+        return Trace(result if isinstance(result, Tensor) else list(result), qparams)
 
-    def _run(self, node: Node, parts: dict[Node, Selection]) -> Any:
+    def _run(self, node: Node, parts: dict[Node, Trace]) -> Any:
         """Call the operator on the labels. Its other operands must be constant indices."""
         indices = {n: self._context.constant(n) for n in node.all_input_nodes if n not in parts}
         if any(index is None or index.dim() != 1 for index in indices.values()):

@@ -1,4 +1,4 @@
-"""Cheaper forms of a transposition: in steps that Vela runs well, or as part of a convolution.
+"""Cheaper candidates of a rearrangement: in steps that Vela runs well, or as part of a convolution.
 
 conv -> pixel shuffle     becomes   a convolution for each row of a block, written into one concat
 pixel unshuffle -> conv   becomes   one convolution with a taller kernel and a stride
@@ -14,10 +14,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from arm_flip.forms import plans
-from arm_flip.forms.plans import MAX_PARTS, Planner, is_rearrangement, rearrange, trace_back
-from arm_flip.forms.sites import Form, Site
-from arm_flip.forms.transpositions import Transposition
+from arm_flip.candidates import plans
+from arm_flip.candidates.matches import Candidate, Match
+from arm_flip.candidates.plans import MAX_PARTS, Planner, is_rearrangement, rearrange, trace_back
+from arm_flip.candidates.rearrangements import Rearrangement
 from arm_flip.tosa.graphs import SPECIAL_TYPE
 from arm_flip.tosa.ir import Network, Value, cat
 from arm_flip.tosa.layers import Layer, is_activation
@@ -28,7 +28,7 @@ class _Span:
     """`result` is `goal` on `source`, between the layers `writer` and `reader`, if any."""
 
     source: Value
-    goal: Transposition
+    goal: Rearrangement
     result: Value
     writer: Layer | None = None
     reader: Layer | None = None
@@ -48,7 +48,7 @@ class _Span:
         return replace(self, goal=split[1].inverse, reader=reader, is_reordered=True)
 
 
-def transpose_sites(network: Network, planner: Planner) -> Iterator[Site]:
+def transpose_matches(network: Network, planner: Planner) -> Iterator[Match]:
     for end in filter(is_rearrangement, network.values):
         if (user := network.only_user(end)) and end in trace_back(user)[2]:
             continue
@@ -72,42 +72,46 @@ def transpose_sites(network: Network, planner: Planner) -> Iterator[Site]:
             if user and (reader := _dense(Layer.starting_at(user, network))):
                 values.update(reader.steps)
                 span = replace(span, reader=reader)
-        yield Site("transpose", blamed, frozenset(values), functools.partial(_forms, span, planner))
+        yield Match(
+            "transpose", blamed, frozenset(values), functools.partial(_candidates, span, planner)
+        )
 
 
 def _dense(layer: Layer | None) -> Layer | None:
     return layer if layer and layer.is_dense else None
 
 
-def _forms(whole: _Span, planner: Planner) -> Iterator[Form]:
+def _candidates(whole: _Span, planner: Planner) -> Iterator[Candidate]:
     old, shape = whole.reader.result if whole.reader else whole.result, whole.result.shape
 
-    def form(reason: str, span: _Span, moved: Value) -> Form:
-        return Form(reason, {old: span.reader.on(moved).result if span.reader else moved})
+    def candidate(reason: str, span: _Span, moved: Value) -> Candidate:
+        return Candidate(reason, {old: span.reader.on(moved).result if span.reader else moved})
 
     if len(whole.goal.factors) <= plans.ONE_PASS:
         direct = rearrange(whole.source, whole.goal, shape)
-        yield form(f"its transpose runs as {plans.describe(())}", whole, direct)
+        yield candidate(f"its transpose runs as {plans.describe(())}", whole, direct)
     spans = [span for span in (whole, whole.into_writer()) if span]
     for span in [*spans, *filter(None, map(_Span.into_reader, spans))]:
         plan = planner.plan(span.goal, span.source.dtype)
         how = f"its transpose runs as {plans.describe(plan)}"
         reason = how if span.goal.moves else "costs nothing"
         reason += ", with a convolution's weights reordered" * span.is_reordered
-        yield form(reason, span, rearrange(span.source, span.goal, shape, plan))
+        yield candidate(reason, span, rearrange(span.source, span.goal, shape, plan))
         if span.writer and (parts := _written_in_place(span.writer, span.goal)):
-            yield form("is written in place by the layer before it", span, parts.reshape(shape))
+            yield candidate(
+                "is written in place by the layer before it", span, parts.reshape(shape)
+            )
         if span.reader and (strided := _read_in_place(span.reader, span.goal, span.source)):
-            yield Form("is read in place by the layer after it", {old: strided})
+            yield Candidate("is read in place by the layer after it", {old: strided})
 
 
-def _sorting(goal: Transposition, count: int) -> tuple[Tensor, Transposition] | None:
+def _sorting(goal: Rearrangement, count: int) -> tuple[Tensor, Rearrangement] | None:
     """A new order for `count` channels, and what is then left of `goal`."""
     first, rest = goal.sorting_inside(count) or (None, goal)
     return (first.inside(count), rest) if first and first.moves else None
 
 
-def _written_in_place(layer: Layer, goal: Transposition) -> Value | None:
+def _written_in_place(layer: Layer, goal: Rearrangement) -> Value | None:
     """`goal(layer(x))` as a concat of layers, if `goal` turns groups of channels into pixels."""
     _, pixels, parts, channels = goal.swap or (0, 0, 0, 0)
     batch, height, width, total = layer.result.shape
@@ -123,7 +127,7 @@ def _written_in_place(layer: Layer, goal: Transposition) -> Value | None:
     return cat([layer.with_outputs(part).result for part in torch.arange(total).chunk(parts)], axis)
 
 
-def _read_in_place(layer: Layer, goal: Transposition, x: Value) -> Value | None:
+def _read_in_place(layer: Layer, goal: Rearrangement, x: Value) -> Value | None:
     """`layer(goal(x))` as one layer with a taller kernel, if `goal` turns rows into channels."""
     _, rows, pixels, channels = goal.swap or (0, 0, 0, 0)
     image, weight, bias, strides, padding, dilations = layer.head.args
@@ -142,7 +146,7 @@ def _read_in_place(layer: Layer, goal: Transposition, x: Value) -> Value | None:
     return layer.after(layer.head.but(args=args)).result
 
 
-def split_sites(network: Network, planner: Planner) -> Iterator[Site]:
+def split_matches(network: Network, planner: Planner) -> Iterator[Match]:
     """Layers whose channels are only ever sliced apart, and that after a reshape or a permute."""
     for head in network.values:
         if not (layer := _dense(Layer.starting_at(head, network))):
@@ -154,11 +158,11 @@ def split_sites(network: Network, planner: Planner) -> Iterator[Site]:
         values = frozenset((*layer.steps, *between, *slices))
         if slices.issuperset(network.leaving(values)):
             ordered = network.sorted(slices)
-            forms = functools.partial(_split, layer, ordered, planner)
-            yield Site("transpose", ordered[0], values, forms)
+            candidates = functools.partial(_split, layer, ordered, planner)
+            yield Match("transpose", ordered[0], values, candidates)
 
 
-def _split(layer: Layer, slices: list[Value], planner: Planner) -> Iterator[Form]:
+def _split(layer: Layer, slices: list[Value], planner: Planner) -> Iterator[Candidate]:
     total, parts = layer.result.shape[3], {}
     for each in slices:
         whole = each.operands[0]
@@ -174,7 +178,7 @@ def _split(layer: Layer, slices: list[Value], planner: Planner) -> Iterator[Form
         channels = torch.arange(total).reshape(-1, size, stride).narrow(1, start, length)
         factors = sorted(itertools.chain(*axes), key=lambda factor: -factor[1])
         sizes = [length if factor == (size, stride) else factor[0] for factor in factors]
-        rest = Transposition.of(sizes, map(factors.index, itertools.chain(*axes)))
+        rest = Rearrangement.of(sizes, map(factors.index, itertools.chain(*axes)))
         part = layer.with_outputs(channels.flatten()).result
         parts[each] = rearrange(part, rest, each.shape, planner.plan(rest, each.dtype))
-    yield Form("each slice is computed by a layer of its own", parts)
+    yield Candidate("each slice is computed by a layer of its own", parts)

@@ -10,9 +10,9 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from arm_flip.forms.plans import Planner, copy_by_convolution
-from arm_flip.forms.sites import Form, Site
-from arm_flip.forms.transpositions import MAX_BLOCK
+from arm_flip.candidates.matches import Candidate, Match
+from arm_flip.candidates.plans import Planner, copy_by_convolution
+from arm_flip.candidates.rearrangements import MAX_BLOCK
 from arm_flip.tosa.ir import CONSTANT, Network, Value, cat, resized
 from arm_flip.tosa.layers import NARROW, Layer
 
@@ -21,7 +21,7 @@ _NAMES = {1: "rows", 2: "columns"}
 _WORTH_A_CONVOLUTION = 4096
 
 
-def border_sites(network: Network, planner: Planner) -> Iterator[Site]:
+def border_matches(network: Network, planner: Planner) -> Iterator[Match]:
     for head in network.values:
         layer = Layer.starting_at(head, network)
         if not layer or not layer.is_plain or not _is_bordered(padded := head.operands[0]):
@@ -31,7 +31,7 @@ def border_sites(network: Network, planner: Planner) -> Iterator[Site]:
         parts = [part for each in concats for part in each.operands if part.op == "SLICE"]
         values = frozenset((*layer.steps, *concats, *parts))
         axes = [each.axis for each in concats]
-        yield Site("border", padded, values, functools.partial(_forms, layer, axes, values))
+        yield Match("border", padded, values, functools.partial(_candidates, layer, axes, values))
 
 
 def _is_bordered(value: Value) -> bool:
@@ -48,12 +48,14 @@ def _parts(concat: Value) -> Iterator[tuple[Value, int]]:
     return zip(parts, itertools.accumulate((p.shape[concat.axis] for p in parts), initial=0))  # noqa: B905
 
 
-def _forms(layer: Layer, axes: list[int], inside: frozenset[Value]) -> Iterator[Form]:
+def _candidates(layer: Layer, axes: list[int], inside: frozenset[Value]) -> Iterator[Candidate]:
     for count in range(1, len(axes) + 1):
         names = " and ".join(_NAMES[axis] for axis in axes[:count])
         result = _in_bands(layer, count, inside if count > 1 else frozenset())
         if result is not layer.result:
-            yield Form(f"the {names} at its border are convolved apart", {layer.result: result})
+            yield Candidate(
+                f"the {names} at its border are convolved apart", {layer.result: result}
+            )
 
 
 def _in_bands(layer: Layer, depth: int, through: frozenset[Value]) -> Value:
@@ -103,7 +105,7 @@ def _window(
     return cat(pieces, axis)
 
 
-def copy_sites(network: Network, planner: Planner) -> Iterator[Site]:
+def copy_matches(network: Network, planner: Planner) -> Iterator[Match]:
     """Concats with parts that no operator can write in place."""
 
     def is_copied(part: Value) -> bool:
@@ -115,9 +117,9 @@ def copy_sites(network: Network, planner: Planner) -> Iterator[Site]:
         is_image = concat.op == "CONCAT" and len(concat.shape) == 4 and concat.dtype in NARROW
         if is_image and (copied := list(filter(is_copied, concat.operands))):
             values = frozenset((concat, *(part for part in concat.operands if part.op == "SLICE")))
-            yield Site("copy", concat, values, functools.partial(_by_convolutions, concat, copied))
+            yield Match("copy", concat, values, functools.partial(_by_convolutions, concat, copied))
 
 
-def _by_convolutions(concat: Value, copied: list[Value]) -> Iterator[Form]:
+def _by_convolutions(concat: Value, copied: list[Value]) -> Iterator[Candidate]:
     new = concat.reading(lambda part: copy_by_convolution(part) if part in copied else part)
-    yield Form("copies through a 1x1 convolution", {concat: new})
+    yield Candidate("copies through a 1x1 convolution", {concat: new})

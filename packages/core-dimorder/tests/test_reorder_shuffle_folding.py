@@ -11,7 +11,7 @@ from torch import nn
 
 from core_dimorder import Rule, apply_rules
 from core_dimorder.graph import operator_of
-from core_dimorder.reorder.permutations import FOLD_PERMUTATION, PERMUTING, find_folding
+from core_dimorder.reorder.shuffle_folding import FOLD_PERMUTATION, PERMUTING, find_folding
 
 ORDER = [5, 2, 7, 0, 3, 6, 1, 4]
 SPELLED = {"transpose", "permute", "index", "index_select", "flip", "channel_shuffle", "stack"}

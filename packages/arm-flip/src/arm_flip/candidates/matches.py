@@ -1,8 +1,8 @@
-"""A site is a part of a delegate that moves data. Its forms are other ways to compute that part.
+"""A match is a part of a delegate that may be slow. Its candidates are other ways to compute it.
 
-What a form costs depends on its neighbours: an Ethos-U85 reverses or transposes for free as it
+What a candidate costs depends on its neighbours: an Ethos-U85 reverses or transposes for free as it
 writes a convolution's result, and any Ethos-U can write that result straight into a concat. So a
-form is priced in a sketch, which is the site with the operators next to it.
+candidate is priced in an excerpt, which is the match with the operators next to it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +18,7 @@ _FUSED_DEPTH = 2
 
 
 @dataclass(frozen=True)
-class Form:
+class Candidate:
     """Each value in `replacements` gives way to one with the same bits."""
 
     reason: str
@@ -26,25 +26,25 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Site:
-    """`values` are all that a form may replace or leave unused. A finding names `blamed`."""
+class Match:
+    """`values` are all that a candidate may replace or leave unused. A finding names `blamed`."""
 
     rule: str
     blamed: Value
     values: frozenset[Value]
-    forms: Callable[[], Iterable[Form]]
+    candidates: Callable[[], Iterable[Candidate]]
 
     @property
     def name(self) -> object:
-        """Identifies this site even after the operators before it have been replaced."""
+        """Identifies this match even after the operators before it have been replaced."""
         return self.blamed.origin, self.blamed.shape
 
 
-class Sketch:
-    """A site and its neighbours as a graph of their own, small enough to price quickly."""
+class Excerpt:
+    """A match and its neighbours as a graph of their own, small enough to price quickly."""
 
-    def __init__(self, site: Site, network: Network) -> None:
-        kept = _with_neighbours(site.values, network)
+    def __init__(self, match: Match, network: Network) -> None:
+        kept = _with_neighbours(match.values, network)
         self._results = network.leaving(kept)
         self._inputs = {
             operand: Value(INPUT, (), operand.shape, operand.dtype, meta=operand.meta)
@@ -53,8 +53,10 @@ class Sketch:
             if operand not in kept and operand.op not in (INPUT, CONSTANT)
         }
 
-    def results(self, form: Form | None = None) -> list[Value]:
-        return substitute(self._results, {**self._inputs, **(form.replacements if form else {})})
+    def results(self, candidate: Candidate | None = None) -> list[Value]:
+        return substitute(
+            self._results, {**self._inputs, **(candidate.replacements if candidate else {})}
+        )
 
 
 def _with_neighbours(values: frozenset[Value], network: Network) -> set[Value]:

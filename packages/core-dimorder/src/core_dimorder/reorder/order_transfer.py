@@ -16,7 +16,7 @@ import torch
 from torch.fx import Node
 
 from core_dimorder.graph import arguments, is_convolution, operand, rank, shape
-from core_dimorder.reorder.symmetries import Axis, is_reshape, symmetries
+from core_dimorder.reorder.operator_axes import Axis, is_reshape, symmetries
 
 Order = tuple[int, ...] | None
 #: A reversal as a mirror image. Unlike the same order spelled out, it suits an axis of any size,

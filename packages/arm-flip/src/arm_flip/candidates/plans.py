@@ -1,4 +1,4 @@
-"""The ways to run one step of a transposition, and the search for the cheapest sequence of them.
+"""The ways to run one step of a rearrangement, and the search for the cheapest sequence of them.
 
 Vela runs a few transposes in one pass, and expands the others into as many as 15. Which are cheap
 differs by accelerator, so each step is priced, and none is assumed to be fast.
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from arm_flip.forms.transpositions import MAX_BLOCK, Route, Transposition, routes
+from arm_flip.candidates.rearrangements import MAX_BLOCK, Rearrangement, Route, routes
 from arm_flip.target import Target
 from arm_flip.tosa.ir import CONSTANT, INPUT, Network, Value, cat
 from arm_flip.tosa.layers import NARROW, as_image, pick_channels
@@ -19,25 +19,25 @@ from core_dimorder.graph import reachable
 MAX_RANK = 6  # TOSA's limit.
 ONE_PASS = 3  # Vela expands a transpose of more axes than this.
 MAX_PARTS = 16
-# The search prices at most this many steps for one transposition.
+# The search prices at most this many steps for one rearrangement.
 _BUDGET = 24
 # Lower bounds on a transpose, in copies of the tensor. These only say what to price first.
 _ON_U55, _ON_U85, _EXPANDED = 0.4, 1.4, 2.5
 _SMALL = 2048
 _SHORTEST_RUN = 8  # A copy of a shorter run of memory takes as long as a copy of this one.
 
-Way = Callable[[Value, Transposition], Value]
-Step = tuple[Way, Transposition]
+Way = Callable[[Value, Rearrangement], Value]
+Step = tuple[Way, Rearrangement]
 Plan = tuple[Step, ...]
 
 
-def by_transpose(x: Value, step: Transposition) -> Value:
+def by_transpose(x: Value, step: Rearrangement) -> Value:
     units = max(0, 4 - len(step.sizes))
     order = [*range(units), *(units + axis for axis in step.order)]
     return x.reshape([1] * units + step.sizes).permute(order)
 
 
-def by_image_transpose(x: Value, step: Transposition) -> Value:
+def by_image_transpose(x: Value, step: Rearrangement) -> Value:
     """Transpose a matrix as NCHW to NHWC or back, with its longer side as the image."""
     rows, columns = step.sizes
     if rows < columns:
@@ -45,7 +45,7 @@ def by_image_transpose(x: Value, step: Transposition) -> Value:
     return x.reshape((1, *as_image(rows), columns)).permute((0, 3, 1, 2))
 
 
-def by_slices(x: Value, step: Transposition, copy: Callable[[Value], Value] = lambda x: x) -> Value:
+def by_slices(x: Value, step: Rearrangement, copy: Callable[[Value], Value] = lambda x: x) -> Value:
     """Swap two axes by slicing along the shorter one: (A, X, 2, C) -> cat of two (A, X, C)."""
     assert step.swap
     outer, first, second, inner = step.swap
@@ -56,11 +56,11 @@ def by_slices(x: Value, step: Transposition, copy: Callable[[Value], Value] = la
     return cat([copy(x.narrow(2, index * second, second)) for index in range(first)], 3)
 
 
-def by_convolved_slices(x: Value, step: Transposition) -> Value:
+def by_convolved_slices(x: Value, step: Rearrangement) -> Value:
     return by_slices(x, step, copy_by_convolution)
 
 
-def by_convolution(x: Value, step: Transposition) -> Value:
+def by_convolution(x: Value, step: Rearrangement) -> Value:
     """Reorder each block as the channels of one pixel."""
     channels = step.inside(step.block)
     return pick_channels(x.reshape((1, *as_image(step.size // step.block), step.block)), channels)
@@ -80,7 +80,7 @@ _WORDS: dict[Way, str] = {
 }
 
 
-def is_worth_planning(goal: Transposition) -> bool:
+def is_worth_planning(goal: Rearrangement) -> bool:
     """One pass over a small tensor costs little more than starting an operator does."""
     return len(goal.factors) > ONE_PASS or (goal.moves and goal.size >= _SMALL)
 
@@ -89,7 +89,7 @@ def describe(plan: Plan) -> str:
     return ", then ".join(_WORDS[way] for way, _ in plan) or "one operator"
 
 
-def ways(step: Transposition, dtype: torch.dtype, one_pass: float) -> Iterator[tuple[Way, float]]:
+def ways(step: Rearrangement, dtype: torch.dtype, one_pass: float) -> Iterator[tuple[Way, float]]:
     """Each way to run `step`, and a lower bound on its cost, in copies of the tensor.
 
     `one_pass` is that bound for a transpose which Vela does not expand.
@@ -109,7 +109,7 @@ def ways(step: Transposition, dtype: torch.dtype, one_pass: float) -> Iterator[t
 
 @dataclass
 class Planner:
-    """Finds a cheap plan for a transposition. `cycles` prices a value, from inputs to result."""
+    """Finds a cheap plan for a rearrangement. `cycles` prices a value, from inputs to result."""
 
     cycles: Callable[[Value], float]
     target: Target
@@ -117,9 +117,9 @@ class Planner:
     def __post_init__(self) -> None:
         self._copies: dict[torch.dtype, float] = {}
         self._prices: dict[tuple[Step, torch.dtype], float] = {}
-        self._plans: dict[tuple[Transposition, torch.dtype], Plan] = {}
+        self._plans: dict[tuple[Rearrangement, torch.dtype], Plan] = {}
 
-    def plan(self, goal: Transposition, dtype: torch.dtype) -> Plan:
+    def plan(self, goal: Rearrangement, dtype: torch.dtype) -> Plan:
         """The steps for `goal`. It is empty where one plain transpose should do the work."""
         if not self.target.vela_flags or not is_worth_planning(goal):
             return ()
@@ -133,7 +133,7 @@ class Planner:
             self._copies[dtype] = self.cycles(both) / both.size
         return self._copies[dtype]
 
-    def _search(self, goal: Transposition, dtype: torch.dtype) -> Plan:
+    def _search(self, goal: Rearrangement, dtype: torch.dtype) -> Plan:
         """Price a step of the most promising route, until no other route can beat it."""
         copy = goal.size * self._cycles_to_copy_an_element(dtype)
         one_pass = _ON_U55 if self.target.tosa_spec.is_U55_subset else _ON_U85
@@ -142,7 +142,7 @@ class Planner:
             for step in dict.fromkeys(step for route in routes(goal) for step in route)
         }
 
-        def best(step: Transposition) -> tuple[float, Way]:
+        def best(step: Rearrangement) -> tuple[float, Way]:
             known = ((self._prices.get(((w, step), dtype), h), w) for w, h in bounds[step].items())
             return min(known, key=lambda pair: pair[0], default=(math.inf, by_transpose))
 
@@ -162,8 +162,8 @@ class Planner:
         return tuple((best(step)[1], step) for step in cheapest_route())
 
 
-def rearrange(x: Value, goal: Transposition, shape: tuple[int, ...], plan: Plan = ()) -> Value:
-    """`goal` on `x`, as one operator that later forms can still see through."""
+def rearrange(x: Value, goal: Rearrangement, shape: tuple[int, ...], plan: Plan = ()) -> Value:
+    """`goal` on `x`, as one operator that later candidates can still see through."""
     if x.op == CONSTANT and (goal.moves or shape != x.shape):
         return x.holding(goal(x.data).reshape(shape))
     return x.then("REARRANGE", shape, goal, plan) if goal.moves else x.reshape(shape)
@@ -177,10 +177,10 @@ def spell_out(rearranged: Value) -> Value:
     return (x if plan else _directly(x, goal, rearranged.shape)).reshape(rearranged.shape)
 
 
-def _directly(x: Value, goal: Transposition, shape: tuple[int, ...]) -> Value:
+def _directly(x: Value, goal: Rearrangement, shape: tuple[int, ...]) -> Value:
     """Keep the axes of `x` if they will do: an Ethos-U85 then transposes as it writes `x`."""
     axes = goal.axes(shape) if len(shape) == len(x.shape) else None
-    own = Transposition.identity(x.size).axes(x.shape) or []
+    own = Rearrangement.identity(x.size).axes(x.shape) or []
     dims: list[int] = []
     for factors in axes or []:
         dims += [axis for axis, each in enumerate(own) if each == factors and axis not in dims][:1]
@@ -200,18 +200,18 @@ def rearrangements_of(values: Iterable[Value], network: Network) -> set[Value]:
 
 
 def trace_back(
-    value: Value, goal: Transposition | None = None
-) -> tuple[Value, Transposition, list[Value]]:
+    value: Value, goal: Rearrangement | None = None
+) -> tuple[Value, Rearrangement, list[Value]]:
     """Walk up from `value` through reshapes and permutes, for as long as they merge into one.
 
-    Returns where the walk ends, the transposition from there to `goal(value)`, and what it passed.
+    Returns where the walk ends, the rearrangement from there to `goal(value)`, and what it passed.
     """
-    goal, passed = goal or Transposition.identity(value.size), []
+    goal, passed = goal or Rearrangement.identity(value.size), []
     while is_rearrangement(value):
         source = value.operands[0]
         if value.op != "RESHAPE":
             own = value.args[1]
-            own = own if value.op == "REARRANGE" else Transposition.of(source.shape, own)
+            own = own if value.op == "REARRANGE" else Rearrangement.of(source.shape, own)
             both = own.then(goal)
             if both is None or len(both.factors) > MAX_RANK:
                 break

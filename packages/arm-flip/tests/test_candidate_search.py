@@ -24,7 +24,7 @@ def chosen(twins, target, **limits):
 
 @pytest.fixture(scope="module")
 def hungry():
-    """A network whose fastest form on U55 needs more memory than stock's, and what both cost."""
+    """A network that needs more memory than stock's on U55 at its fastest, and what both cost."""
     twins = [random_network(9)]
     _, stock, fastest = chosen(twins, U55, max_sram_growth=math.inf)
     assert fastest.sram > stock.sram
@@ -45,7 +45,7 @@ def test_the_scratch_limit_holds_whatever_sram_is_allowed(hungry):
     assert cost.scratch <= stock.scratch < fastest.scratch
 
 
-def test_a_graph_that_crashes_vela_gets_a_form_that_does_not():
+def test_a_graph_that_crashes_vela_gets_a_candidate_that_does_not():
     qkv = Twin.input(4, 49, 48).linear(144).reshape(4, 49, 3, 2, 24).permute(2, 0, 3, 1, 4)
     q, v = (qkv.narrow(0, index, 1).reshape(4, 2, 49, 24) for index in (0, 2))
     _, stock, cost = chosen([q.clamp(), v.reshape(8, 49, 24).clamp()], U55)
@@ -61,7 +61,7 @@ def test_a_network_that_moves_nothing_is_left_alone_and_vela_is_not_started(monk
         assert choose([y.value], costs).results == [y.value]
 
 
-def test_without_vela_a_form_is_taken_only_if_it_moves_less():
+def test_without_vela_a_candidate_is_taken_only_if_it_moves_less():
     x = Twin.input(1, 3, 8, 8).conv(8, (3, 3)).pad([(1, 1), (1, 1)], "reflect").conv(8, (3, 3))
     y = x.pixel_shuffle(2)
     outcome, stock, cost = chosen([y], INT)
@@ -100,7 +100,7 @@ def random_network(seed):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(60))
-def test_the_sketches_agree_with_the_whole_delegate(seed, capfd):
+def test_the_excerpts_agree_with_the_whole_delegate(seed, capfd):
     target = [U55, U85, U65][seed % 3]
     outcome, stock, cost = chosen([random_network(seed)], target)
     promised = sum(choice.saving for choice in outcome.choices)

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from core_dimorder.graph import shape
-from core_dimorder.reorder.orders import MIRROR, Order, carry
-from core_dimorder.reorder.symmetries import Axis
+from core_dimorder.reorder.operator_axes import Axis
+from core_dimorder.reorder.order_transfer import MIRROR, Order, carry
 from core_dimorder.rules.context import Context
 
 # A shared weight is copied before it is reordered. Beyond this, flash is dearer than the move.

@@ -1,4 +1,4 @@
-"""Every form of every site gives eager's bits, whether or not Vela would choose it."""
+"""Every candidate of every match gives eager's bits, whether or not Vela would choose it."""
 
 import functools
 import math
@@ -11,14 +11,14 @@ from arm_twins import Twin, assert_computes, costs_for
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from arm_flip.candidates import plans
+from arm_flip.candidates.conv3d import without_conv3d
+from arm_flip.candidates.rearrangements import Rearrangement, routes
 from arm_flip.cost import search
-from arm_flip.forms import plans
-from arm_flip.forms.conv3d import without_conv3d
-from arm_flip.forms.transpositions import Transposition, routes
 from arm_flip.rules import instance_norm
 from arm_flip.tosa.ir import Network, in_order, substitute
 
-LAYOUTS = functools.partial(search.layout_sites, operators=search.ANY_LAYOUT)
+LAYOUTS = functools.partial(search.layout_matches, operators=search.ANY_LAYOUT)
 MODES = st.sampled_from(["reflect", "replicate", "circular", "constant"])
 
 
@@ -33,26 +33,28 @@ def costs():
         yield costs
 
 
-def check_every_form(twins, costs):
-    """Try each form at each stage, and go on from the last one. Return the reasons."""
+def check_every_candidate(twins, costs):
+    """Try each candidate at each stage, and go on from the last one. Return the reasons."""
     results, reasons = [twin.value for twin in twins], set()
     assert_computes(results, twins, costs.target)
     for stage in search.ETHOS_U_STAGES:
         network = Network(results)
-        for site in stage(network, costs.planner):
-            for form in site.forms():
-                results = substitute(network.results, form.replacements)
+        for match in stage(network, costs.planner):
+            for candidate in match.candidates():
+                results = substitute(network.results, candidate.replacements)
                 assert_computes(results, twins, costs.target)
-                reasons.add(form.reason)
+                reasons.add(candidate.reason)
     return " ".join(reasons)
 
 
 def check_one_stage(stage, twins, costs):
     network, reasons = Network([twin.value for twin in twins]), []
-    for site in stage(network, costs.planner):
-        for form in site.forms():
-            assert_computes(substitute(network.results, form.replacements), twins, costs.target)
-            reasons.append(form.reason)
+    for match in stage(network, costs.planner):
+        for candidate in match.candidates():
+            assert_computes(
+                substitute(network.results, candidate.replacements), twins, costs.target
+            )
+            reasons.append(candidate.reason)
     return " ".join(reasons)
 
 
@@ -69,7 +71,7 @@ def test_a_chain_of_permutes_and_reshapes_is_one_transposition(first, data):
     dims = data.draw(st.permutations(range(len(shape))))
     x = torch.arange(math.prod(shape))
     expected = x.reshape(first[0]).permute(first[1]).reshape(shape).permute(dims).flatten()
-    both = Transposition.of(*first).then(Transposition.of(shape, dims))
+    both = Rearrangement.of(*first).then(Rearrangement.of(shape, dims))
     assume(both)
     assert torch.equal(both(x).flatten(), expected)
     assert torch.equal(both.inverse(expected).flatten(), x)
@@ -78,7 +80,7 @@ def test_a_chain_of_permutes_and_reshapes_is_one_transposition(first, data):
 @examples(40)
 @given(permutes())
 def test_each_route_leads_to_its_goal(permute):
-    goal = Transposition.of(*permute)
+    goal = Rearrangement.of(*permute)
     assume(goal.moves)
     x = torch.arange(goal.size)
     for route in routes(goal):
@@ -91,7 +93,7 @@ def test_each_route_leads_to_its_goal(permute):
 @examples(40)
 @given(permute=permutes(rank=4))
 def test_each_way_runs_its_step(permute, costs):
-    step, x = Transposition.of(*permute), Twin.input(*permute[0])
+    step, x = Rearrangement.of(*permute), Twin.input(*permute[0])
     assume(step.moves)
     expected = x.permute(*permute[1])
     for way, _ in plans.ways(step, torch.int8, 1):
@@ -114,11 +116,11 @@ def test_the_borders_of_a_pad_are_convolved_apart(
     x = Twin.input(batch, height, width, 3).permute(0, 3, 1, 2).pad(widths, mode)
     y = x.conv(6, kernel, *geometry, depthwise=depthwise).permute(0, 2, 3, 1).clamp()
     network = Network([y.value])
-    for site in LAYOUTS(network, costs.planner):
-        for form in site.forms():
-            results = substitute(network.results, form.replacements)
+    for match in LAYOUTS(network, costs.planner):
+        for candidate in match.candidates():
+            results = substitute(network.results, candidate.replacements)
             assert_computes(results, [y], costs.target)
-            check_one_stage(search.border_sites, [Twin(results[0], y.eager)], costs)
+            check_one_stage(search.border_matches, [Twin(results[0], y.eager)], costs)
 
 
 @examples(16)
@@ -132,7 +134,7 @@ def test_a_pad_of_any_rank_runs_with_channels_last(costs, widths, mode):
 
 def test_both_borders_of_a_pad_are_split_and_the_rest_is_copied_by_convolutions(costs):
     x = Twin.input(1, 24, 24, 8).permute(0, 3, 1, 2).pad([(2, 1), (1, 2)], "reflect")
-    reasons = check_every_form([x.conv(8, (3, 3)).permute(0, 2, 3, 1)], costs)
+    reasons = check_every_candidate([x.conv(8, (3, 3)).permute(0, 2, 3, 1)], costs)
     assert "the rows and columns at its border" in reasons
     assert "copies through" in reasons
 
@@ -151,10 +153,10 @@ def test_a_pixel_shuffle_is_written_and_an_unshuffle_read_in_place(
     x = Twin.input(batch, 2 * height + 1, 2 * width + 1, 2).permute(0, 3, 1, 2)
     y = x.conv((channels + 1) * r * r, (3, 3), padding=1).pixel_shuffle(r).permute(0, 2, 3, 1)
     y = y.clamp() if activation else y
-    assert "written in place" in check_one_stage(search.transpose_sites, [y], costs)
+    assert "written in place" in check_one_stage(search.transpose_matches, [y], costs)
     x = Twin.input(batch, r * (2 * height + 1), r * (2 * width + 1), channels).permute(0, 3, 1, 2)
     y = x.pixel_unshuffle(r).conv(3, (3, 3), stride, padding=1).permute(0, 2, 3, 1)
-    assert "read in place" in check_one_stage(search.transpose_sites, [y], costs)
+    assert "read in place" in check_one_stage(search.transpose_matches, [y], costs)
 
 
 @examples(4)
@@ -164,7 +166,7 @@ def test_windows_and_heads_are_split_apart(windows, heads, width, costs):
     qkv = x.linear(3 * heads * width).reshape(-1, 9, 3, heads, width).permute(2, 0, 3, 1, 4)
     parts = [qkv.narrow(0, index, 1).reshape(-1, 9, width) for index in range(3)]
     parts[1] = parts[1].permute(0, 2, 1)
-    assert "a layer of its own" in check_every_form(parts, costs)
+    assert "a layer of its own" in check_every_candidate(parts, costs)
 
 
 @examples(15)
@@ -216,10 +218,12 @@ def test_only_the_bytes_that_are_read_are_converted(size, corner, stride, costs)
     for axis, start in enumerate(corner, 1):
         x = x.narrow(axis, start, size[axis] - start)
     y = x.permute(0, 3, 1, 2).conv(3, (1, 1), stride).permute(0, 2, 3, 1)
-    reasons = check_one_stage(search.crop_sites, [y], costs)
+    reasons = check_one_stage(search.crop_matches, [y], costs)
     assert ("only the rows" in reasons) == (stride[0] > 1 and size[1] % stride[0] == 0)
     assert "crops the bytes" in reasons or not any(corner)
-    assert ("at a time" in check_one_stage(search.packing_sites, [y], costs)) == (stride == (1, 1))
+    assert ("at a time" in check_one_stage(search.packing_matches, [y], costs)) == (
+        stride == (1, 1)
+    )
 
 
 @examples(100)

@@ -9,8 +9,8 @@ a flip or a pad, so they pile up on both sides:
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from arm_flip.forms.plans import is_rearrangement, rearrangements_of, trace_back
-from arm_flip.forms.transpositions import Transposition
+from arm_flip.candidates.plans import is_rearrangement, rearrangements_of, trace_back
+from arm_flip.candidates.rearrangements import Rearrangement
 from arm_flip.target import Target
 from arm_flip.tosa.graphs import SPECIAL_TYPE
 from arm_flip.tosa.ir import Network, Value
@@ -120,7 +120,7 @@ def _axes_in_use(member: Value) -> Iterator[int]:
         yield member.axis
 
 
-def _layout_of(far: Sequence[int], goal: Transposition, near: Sequence[int]) -> AxisOrder:
+def _layout_of(far: Sequence[int], goal: Rearrangement, near: Sequence[int]) -> AxisOrder:
     """The layout of a neighbour of shape `far`, which `goal` turns into the region's `near`."""
     strides = {
         axis: max(s for _, s in each) for axis, each in enumerate(goal.axes(near) or []) if each

@@ -1,6 +1,6 @@
-"""Any chain of reshapes and permutes as one transposition, and the routes that lead to it.
+"""Any chain of reshapes and permutes as one rearrangement, and the routes that lead to it.
 
-A transposition acts on elements as they lie in memory, so it does not matter how a library spells
+A rearrangement acts on elements as they lie in memory, so it does not matter how a library spells
 it. `pixel_shuffle(x, 2)` between two NHWC convolutions is
 
     sizes (N * H, W, C, 2, 2), order (0, 3, 1, 4, 2)
@@ -26,22 +26,22 @@ MAX_BLOCK = 128
 
 
 @dataclass(frozen=True)
-class Transposition:
+class Rearrangement:
     """`x.reshape(sizes).permute(order)`. `factors` are the result's axes, as few as can be."""
 
     factors: tuple[Factor, ...]
 
     @classmethod
-    def of(cls, sizes: Sequence[int], order: Iterable[int]) -> "Transposition":
+    def of(cls, sizes: Sequence[int], order: Iterable[int]) -> "Rearrangement":
         strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
         return cls._merged((sizes[axis], strides[axis]) for axis in order)
 
     @classmethod
-    def identity(cls, size: int) -> "Transposition":
+    def identity(cls, size: int) -> "Rearrangement":
         return cls.of([size], [0])
 
     @classmethod
-    def _merged(cls, factors: Iterable[Factor]) -> "Transposition":
+    def _merged(cls, factors: Iterable[Factor]) -> "Rearrangement":
         merged: list[Factor] = []
         for size, stride in factors:
             if merged and merged[-1][1] == size * stride:
@@ -71,7 +71,7 @@ class Transposition:
         return len(self.factors) > 1
 
     @property
-    def inverse(self) -> "Transposition":
+    def inverse(self) -> "Rearrangement":
         order = self.order
         return self.of([size for size, _ in self.factors], map(order.index, range(len(order))))
 
@@ -117,12 +117,12 @@ class Transposition:
                 missing //= size
         return axes
 
-    def then(self, other: "Transposition") -> "Transposition | None":
-        """This and then `other`, or None if no single transposition does both."""
+    def then(self, other: "Rearrangement") -> "Rearrangement | None":
+        """This and then `other`, or None if no single rearrangement does both."""
         axes = self.axes(other.sizes)
         return None if axes is None else self._merged(f for i in other.order for f in axes[i])
 
-    def sorting_inside(self, block: int) -> "tuple[Transposition, Transposition] | None":
+    def sorting_inside(self, block: int) -> "tuple[Rearrangement, Rearrangement] | None":
         """Two steps that make this one. The first only reorders each run of `block` elements."""
         inside = []
         for size, stride in self.factors:
@@ -135,18 +135,18 @@ class Transposition:
         return None if rest is None else (first, rest)
 
 
-Route = tuple[Transposition, ...]
+Route = tuple[Rearrangement, ...]
 
 
 @functools.lru_cache(maxsize=1024)
-def routes(goal: Transposition) -> tuple[Route, ...]:
+def routes(goal: Rearrangement) -> tuple[Route, ...]:
     """Short sequences of steps that make `goal`. Each step is a swap, or stays inside a block."""
     found = [(goal,), *_by_swaps(goal, 3), *_sorting_first(goal)]
     found += [tuple(step.inverse for step in route[::-1]) for route in _sorting_first(goal.inverse)]
     return tuple(dict.fromkeys(found))
 
 
-def _sorting_first(goal: Transposition) -> Iterator[Route]:
+def _sorting_first(goal: Rearrangement) -> Iterator[Route]:
     """Reorder short runs of memory first, so that the swaps that follow move longer ones."""
     for limit in (MAX_BLOCK // 2, MAX_BLOCK):
         splits = (
@@ -158,7 +158,7 @@ def _sorting_first(goal: Transposition) -> Iterator[Route]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _by_swaps(goal: Transposition, limit: int) -> tuple[Route, ...]:
+def _by_swaps(goal: Rearrangement, limit: int) -> tuple[Route, ...]:
     if not goal.moves:
         return ((),)
     found: list[Route] = [(goal,)] if goal.swap else []
@@ -167,7 +167,7 @@ def _by_swaps(goal: Transposition, limit: int) -> tuple[Route, ...]:
     sizes = goal.sizes
     for cuts in itertools.combinations(range(len(sizes) + 1), 3):
         spans = itertools.pairwise((0, *cuts, len(sizes)))
-        step = Transposition.of([math.prod(sizes[a:b]) for a, b in spans], (0, 2, 1, 3))
+        step = Rearrangement.of([math.prod(sizes[a:b]) for a, b in spans], (0, 2, 1, 3))
         rest = step.inverse.then(goal)
         # Of three swaps, the first must bring two axes together, or there would be thousands.
         if rest and rest.moves and (limit == 2 or len(rest.factors) < len(sizes)):

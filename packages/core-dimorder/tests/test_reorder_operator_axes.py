@@ -12,8 +12,8 @@ from torch.fx.node import map_arg
 
 from core_dimorder.graph import operator_of
 from core_dimorder.movement.flips import is_flip
-from core_dimorder.reorder.orders import carry
-from core_dimorder.reorder.symmetries import _TABLE, symmetries
+from core_dimorder.reorder.operator_axes import _TABLE, symmetries
+from core_dimorder.reorder.order_transfer import carry
 
 aten = torch.ops.aten
 quantized = torch.ops.quantized_decomposed

@@ -1,4 +1,4 @@
-"""Cheaper forms of the first steps on a camera's frame.
+"""Cheaper candidates of the first steps on a camera's frame.
 
 Vela fuses no RESCALE of uint8, so only the bytes that are read should go through it. And it pads
 the channels of a layer's result to 16, which makes an RGB image five times as large.
@@ -14,30 +14,30 @@ from collections.abc import Iterator
 
 import torch
 
-from arm_flip.forms.plans import Planner
-from arm_flip.forms.sites import Form, Site
+from arm_flip.candidates.matches import Candidate, Match
+from arm_flip.candidates.plans import Planner
 from arm_flip.tosa.ir import Network, Value, resized
 from arm_flip.tosa.layers import Layer
 
 
-def crop_sites(network: Network, planner: Planner) -> Iterator[Site]:
+def crop_matches(network: Network, planner: Planner) -> Iterator[Match]:
     for rescale in network.values:
         if rescale.kwargs.get("input_unsigned") and (user := network.only_user(rescale)):
             read = user if user.op == "SLICE" else rescale
             head = network.only_user(read)
             layer = Layer.starting_at(head, network) if head else None
             values = frozenset((rescale, read, *(layer.steps if layer else ())))
-            yield Site("crop", user, values, functools.partial(_crops, rescale, read, layer))
+            yield Match("crop", user, values, functools.partial(_crops, rescale, read, layer))
 
 
-def _crops(rescale: Value, read: Value, layer: Layer | None) -> Iterator[Form]:
+def _crops(rescale: Value, read: Value, layer: Layer | None) -> Iterator[Candidate]:
     def converted(part: Value) -> Value:
         return rescale.reading(lambda _: part).but(shape=part.shape)
 
     frame, starts = rescale.operands[0], (0,) * 4 if read is rescale else read.starts
     if read is not rescale:
         cropped = converted(frame.window(starts, read.shape))
-        yield Form("crops the bytes before they are converted", {read: cropped})
+        yield Candidate("crops the bytes before they are converted", {read: cropped})
     extent, step, *padding = layer.reach(1) if layer and layer.is_plain else (1, 1)
     if layer and extent == 1 < step and not any(padding) and frame.shape[1] % step == 0:
         # With `step` rows side by side, the wanted one of each is a slice.
@@ -47,24 +47,26 @@ def _crops(rescale: Value, read: Value, layer: Layer | None) -> Iterator[Form]:
         rows = rows.window(corner, resized(read.shape, 1, layer.result.shape[1]))
         _, weight, bias, strides, *rest = layer.head.args
         head = layer.head.but(args=(converted(rows), weight, bias, [1, strides[1]], *rest))
-        yield Form("converts only the rows that it reads", {layer.result: layer.after(head).result})
+        yield Candidate(
+            "converts only the rows that it reads", {layer.result: layer.after(head).result}
+        )
 
 
-def packing_sites(network: Network, planner: Planner) -> Iterator[Site]:
+def packing_matches(network: Network, planner: Planner) -> Iterator[Match]:
     for head in network.values:
         layer = Layer.starting_at(head, network)
         is_1x1 = layer and layer.is_dense and layer.reach(1) == layer.reach(2) == (1, 1, 0, 0)
         if layer and is_1x1 and max(head.args[1].shape) <= 4:
-            yield Site("pack", head, frozenset(layer.steps), functools.partial(_packed, layer))
+            yield Match("pack", head, frozenset(layer.steps), functools.partial(_packed, layer))
 
 
-def _packed(layer: Layer) -> Iterator[Form]:
+def _packed(layer: Layer) -> Iterator[Candidate]:
     x, weight = layer.head.args[:2]
     (batch, height, width, outputs), pixels = layer.result.shape, math.gcd(x.shape[2], 16)
     wide = layer.with_outputs(torch.arange(outputs).repeat(pixels))
     data = torch.kron(torch.eye(pixels, dtype=torch.int8)[:, None, None], weight.data)
     wide = wide.after(wide.head.but(args=(x, weight.holding(data), *wide.head.args[2:])))
     result = wide.on(x.reshape((batch, height, width // pixels, pixels * x.shape[3]))).result
-    yield Form(
+    yield Candidate(
         f"takes {pixels} pixels at a time", {layer.result: result.reshape(layer.result.shape)}
     )

@@ -22,11 +22,17 @@ from torch.fx import Node
 
 from core_dimorder.graph import DEQUANTIZE, is_tensor, operand, rank, reachable, shape
 from core_dimorder.movement.flips import is_flip
+from core_dimorder.reorder.channel_tracing import (
+    SHUFFLES,
+    ChannelAxes,
+    Tracer,
+    may_select,
+    named_axes,
+)
 from core_dimorder.reorder.gathers import Channel, Gather, runs
-from core_dimorder.reorder.orders import Order, carry
-from core_dimorder.reorder.reordering import Reordering
-from core_dimorder.reorder.selections import SHUFFLES, Frame, Selections, may_select, named_axes
-from core_dimorder.reorder.symmetries import Axis
+from core_dimorder.reorder.operator_axes import Axis
+from core_dimorder.reorder.order_transfer import Order, carry
+from core_dimorder.reorder.propagation import Reordering
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite, Rule
 
@@ -88,12 +94,12 @@ def find_folding(node: Node, context: Context, *, hand_on: bool = False) -> Fold
     failed = context.memo.setdefault(find_folding, set())
     if node in failed or not is_tensor(node) or context.is_constant(node):
         return None
-    for frame in _frames(node):
-        selections = Selections(frame, context)
-        if not selections.moved(node) or not _is_out_of_order(selections.channels(node)):
+    for where in _candidate_axes(node):
+        tracer = Tracer(where, context)
+        if not tracer.moved(node) or not _is_out_of_order(tracer.channels(node)):
             continue
         for from_sources in (False, True):
-            plan = _Plan(node, selections, context)
+            plan = _Plan(node, tracer, context)
             if folding := plan.make(from_sources=from_sources, hand_on=hand_on):
                 return folding
         failed.update(plan.movers)
@@ -108,18 +114,18 @@ def _check(node: Node, context: Context) -> Rewrite | None:
 FOLD_PERMUTATION = Rule("fold-permutation", PERMUTING, _check)
 
 
-def _frames(node: Node) -> Iterator[Frame]:
+def _candidate_axes(node: Node) -> Iterator[ChannelAxes]:
     """Each axis that `node` might be permuting, before any reshapes split it into several."""
-    axes, seen = set(named_axes(node)), list[Frame]()
+    axes, seen = set(named_axes(node)), list[ChannelAxes]()
     value = node
     for _ in range(_LOOK_BACK if axes else 0):
         value = operand(value)
         for axis in range(rank(value) if is_tensor(value) else 0):
-            frame = Frame.of(value, axis)
-            if not any(map(frame.matches, seen)):
-                seen.append(frame)
-                if axes <= set(frame.span(node) or ()):
-                    yield frame
+            where = ChannelAxes.around(value, axis)
+            if not any(map(where.matches, seen)):
+                seen.append(where)
+                if axes <= set(where.span(node) or ()):
+                    yield where
         if not may_select(value):
             return
 
@@ -137,15 +143,15 @@ def _sorted_in_groups(channels: Sequence[Channel], groups: int) -> tuple[int, ..
 class _Plan:
     """Grows the set of `movers` to remove, and chooses an order for each value that leaves it."""
 
-    def __init__(self, node: Node, selections: Selections, context: Context) -> None:
-        self.movers: dict[Node, Selections] = {}
+    def __init__(self, node: Node, tracer: Tracer, context: Context) -> None:
+        self.movers: dict[Node, Tracer] = {}
         self._node = node
         self._context = context
-        self._frames = [selections]
+        self._tracers = [tracer]
         self._reordering = Reordering(context, _Plan)
         self._undecided: list[Node] = []
         self._chosen: set[Node] = set()
-        self._admit(node, selections)
+        self._admit(node, tracer)
 
     def make(self, *, from_sources: bool, hand_on: bool) -> Folding | None:
         """Permute the readers' weights, and first those of the sources if `from_sources`."""
@@ -182,59 +188,59 @@ class _Plan:
                     found.setdefault(source, found[node])
         return sorted(found)
 
-    def _admit(self, start: Node, selections: Selections) -> None:
+    def _admit(self, start: Node, tracer: Tracer) -> None:
         """Add `start` to the movers, and every node that goes on moving its channels."""
 
         def moves(node: Node) -> bool:
             # Each reader has a dequantize of its own. They stay, to share what is gathered.
-            is_read = node.target is DEQUANTIZE and not all(map(selections.moved, node.users))
-            return bool(selections.moved(node)) and not is_read
+            is_read = node.target is DEQUANTIZE and not all(map(tracer.moved, node.users))
+            return bool(tracer.moved(node)) and not is_read
 
         def onward(node: Node) -> Iterable[Node]:
             return (user for user in node.users if user not in self.movers and moves(user))
 
         for node in reachable([] if start in self.movers else [start], onward):
-            self.movers[node] = selections
+            self.movers[node] = tracer
             heapq.heappush(self._undecided, node)
 
     def _leaves(self, value: Node) -> bool:
-        selections = self.movers[value]
-        return any(self.movers.get(user) is not selections for user in value.users)
+        tracer = self.movers[value]
+        return any(self.movers.get(user) is not tracer for user in value.users)
 
-    def _selections_at(self, axis: Axis) -> Selections:
-        frame = Frame.of(*axis)
-        known = next((each for each in self._frames if each.frame.matches(frame)), None)
+    def _tracer_at(self, axis: Axis) -> Tracer:
+        where = ChannelAxes.around(*axis)
+        known = next((each for each in self._tracers if each.where.matches(where)), None)
         if known is None:
-            self._frames.append(known := Selections(frame, self._context))
+            self._tracers.append(known := Tracer(where, self._context))
         return known
 
     def _ends(self, node: Node, axis: Axis, order: Order) -> bool:
         if node not in self.movers and (not may_select(node) or carry(node, axis, order)):
             return False
-        return self._selections_at(axis).moved(node) is not None
+        return self._tracer_at(axis).moved(node) is not None
 
     def _spread(self, axis: Axis, order: tuple[int, ...]) -> bool:
         seen = len(self._reordering.ended)
         if not self._reordering.spread(axis, order, self._ends):
             return False
         for node, end in self._reordering.ended[seen:]:
-            self._admit(node, self._selections_at(end))
+            self._admit(node, self._tracer_at(end))
         return True
 
-    def _axis(self, value: Node, selections: Selections) -> Axis:
+    def _axis(self, value: Node, tracer: Tracer) -> Axis:
         """The channel axis of `value`, or axis -1 if it has one channel or they span several."""
-        axes = selections.frame.channel_axes(value)
+        axes = tracer.where.of_value(value)
         return value, axes[0] if len(axes) == 1 else -1
 
     def _reorder_sources(self) -> None:
         """Have each source make its channels in the order in which they are read."""
-        selections = self.movers[self._node]
+        tracer = self.movers[self._node]
         wanted: dict[Node, dict[int, None]] = {}
         for value in sorted(filter(self._leaves, self.movers)):
-            for source, index in selections.channels(value) if is_tensor(value) else ():
+            for source, index in tracer.channels(value) if is_tensor(value) else ():
                 wanted.setdefault(source, {})[index] = None
         for source, indices in wanted.items():
-            axis = self._axis(source, selections)
+            axis = self._axis(source, tracer)
             if axis[1] >= 0 and self._context.stored(source) is None:
                 order = tuple(indices | dict.fromkeys(range(shape(source)[axis[1]])))
                 if order != tuple(sorted(order)):
@@ -242,14 +248,14 @@ class _Plan:
 
     def _held(self, value: Node) -> list[Channel]:
         """Where each channel of `value` lies, with the orders that have been chosen so far."""
-        selections, orders = self.movers[value], self._reordering.values
-        channels = selections.channels(value)
-        if order := orders.get(self._axis(value, selections)):
+        tracer, orders = self.movers[value], self._reordering.values
+        channels = tracer.channels(value)
+        if order := orders.get(self._axis(value, tracer)):
             channels = [channels[index] for index in order]
         places = {
             source: {index: place for place, index in enumerate(order)}
             for source in {source for source, _ in channels}
-            if (order := orders.get(self._axis(source, selections)))
+            if (order := orders.get(self._axis(source, tracer)))
         }
         return [(s, places[s][index] if s in places else index) for s, index in channels]
 
@@ -277,8 +283,8 @@ class _Plan:
         """Whether the movers and their sources are reordered only along their channel axis."""
         ends = list(self.movers.items())
         for value in leaving:
-            selections = self.movers[value]
-            ends += {(source, selections) for source, _ in selections.channels(value)}
+            tracer = self.movers[value]
+            ends += {(source, tracer) for source, _ in tracer.channels(value)}
         ordered: dict[Node, set[Axis]] = {}
         for axis in self._reordering.values:
             ordered.setdefault(axis[0], set()).add(axis)
@@ -293,12 +299,12 @@ class _Plan:
 
     def _gathers(self, leaving: list[Node], passing: set[Node]) -> list[Any]:
         """A gather, or None, for each value. Later ones read the copies that are `passing`."""
-        gathers, copies_in = [], dict[Selections, dict[Channel, Channel]]()
+        gathers, copies_in = [], dict[Tracer, dict[Channel, Channel]]()
         for value in sorted({*leaving, *passing}):
-            selections = self.movers[value]
-            copies = copies_in.setdefault(selections, {})
+            tracer = self.movers[value]
+            copies = copies_in.setdefault(tracer, {})
             held = sorted(self._held(value)) if value in passing else self._held(value)
-            gathers.append(Gather.of(value, [copies.get(c, c) for c in held], selections))
+            gathers.append(Gather.of(value, [copies.get(c, c) for c in held], tracer))
             if value in passing:
                 copies |= {channel: (value, place) for place, channel in enumerate(held)}
         return gathers

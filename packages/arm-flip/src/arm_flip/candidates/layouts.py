@@ -10,28 +10,28 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from arm_flip.forms.plans import Planner, rearrange, trace_back
-from arm_flip.forms.regions import ON_AN_AXIS, AxisOrder, Region, data_operands, regions
-from arm_flip.forms.sites import Form, Site
-from arm_flip.forms.transpositions import Transposition
+from arm_flip.candidates.matches import Candidate, Match
+from arm_flip.candidates.plans import Planner, rearrange, trace_back
+from arm_flip.candidates.rearrangements import Rearrangement
+from arm_flip.candidates.regions import ON_AN_AXIS, AxisOrder, Region, data_operands, regions
 from arm_flip.tosa.ir import CONSTANT, Network, Sizes, Value, cat, resized
 
 T = TypeVar("T")
 
 
-def layout_sites(network: Network, planner: Planner, operators: set[str]) -> Iterator[Site]:
+def layout_matches(network: Network, planner: Planner, operators: set[str]) -> Iterator[Match]:
     for region in regions(network, operators, planner.target):
         # A finding names what stood in the way of Arm's own cancelling.
         obstacles = (m for op in ("FLIP", "PAD", "CONCAT") for m in region.members if m.op == op)
-        yield Site(
+        yield Match(
             "layout",
             next(obstacles, region.members[0]),
             frozenset((*region.members, *region.inbound, *region.outbound)),
-            functools.partial(_forms, region, network, planner),
+            functools.partial(_candidates, region, network, planner),
         )
 
 
-def _forms(region: Region, network: Network, planner: Planner) -> Iterator[Form]:
+def _candidates(region: Region, network: Network, planner: Planner) -> Iterator[Candidate]:
     on_ethos_u = bool(planner.target.vela_flags)
     layouts = region.layouts(planner.target)
     if len(layouts) == 1 and not region.flipped_axes:
@@ -45,7 +45,7 @@ def _forms(region: Region, network: Network, planner: Planner) -> Iterator[Form]
         reason = f"runs with its axes in the order {tuple(order)}"
         if order == sorted(order):
             reason = "keeps its layout, with cheaper operators to move the data"
-        yield Form(reason, builder.rebuild(region))
+        yield Candidate(reason, builder.rebuild(region))
 
 
 class _Builder:
@@ -60,12 +60,12 @@ class _Builder:
         self._planner = planner
         self._merged = merged
         self._rebuilt: dict[Value, Value] = {}
-        self._arranged: dict[tuple[Value, Transposition], Value] = {}
+        self._arranged: dict[tuple[Value, Rearrangement], Value] = {}
 
     def rebuild(self, region: Region) -> dict[Value, Value]:
         for member in region.members:
             self._rebuilt[member] = self._member(member)
-        identity = Transposition.identity
+        identity = Rearrangement.identity
         replaced = (*region.members, *region.sinks)
         return {old: self._arrange(old, identity(old.size), old.shape) for old in replaced}
 
@@ -115,14 +115,14 @@ class _Builder:
     def _read(self, old: Value) -> Value:
         if old in self._rebuilt:
             return self._rebuilt[old]
-        goal = Transposition.of(old.shape, self._axes)
+        goal = Rearrangement.of(old.shape, self._axes)
         return self._arrange(old, goal, self._in_layout(old.shape, 1))
 
-    def _arrange(self, old: Value, goal: Transposition, shape: tuple[int, ...]) -> Value:
-        """`goal` on the elements of `old`, with one transposition at most, if one will do."""
+    def _arrange(self, old: Value, goal: Rearrangement, shape: tuple[int, ...]) -> Value:
+        """`goal` on the elements of `old`, with one rearrangement at most, if one will do."""
         source, goal, _ = trace_back(old, goal)
         if source in self._rebuilt:
-            back = Transposition.of(source.shape, self._axes).inverse
+            back = Rearrangement.of(source.shape, self._axes).inverse
             source, goal, _ = trace_back(rearrange(self._rebuilt[source], back, source.shape), goal)
         if (source, goal) not in self._arranged:
             planner = self._planner if source.op != CONSTANT else None

@@ -11,12 +11,12 @@ from typing import cast
 
 from torch import Tensor
 
-from arm_flip.forms.plans import Planner
-from arm_flip.forms.sites import Form, Site
+from arm_flip.candidates.matches import Candidate, Match
+from arm_flip.candidates.plans import Planner
 from arm_flip.tosa.ir import CONSTANT, Network, Value, cat, substitute
 from arm_flip.tosa.layers import NARROW, Layer
 
-# The form has a slice for each tap of each frame, and the time of lowering grows with their number.
+# There is a slice for each tap of each frame, and the time of lowering grows with their number.
 MAX_SLICES = 1024
 
 
@@ -25,13 +25,15 @@ def takes_too_many_slices(frames: Sequence[int], kernel: Sequence[int]) -> bool:
     return math.prod(frames) * kernel[0] > MAX_SLICES and tuple(kernel[1:]) != (1, 1)
 
 
-def conv3d_sites(network: Network, planner: Planner) -> Iterator[Site]:
+def conv3d_matches(network: Network, planner: Planner) -> Iterator[Match]:
     for layer in _layers(network):
-        yield Site("conv3d", layer.head, frozenset(layer.steps), functools.partial(_forms, layer))
+        yield Match(
+            "conv3d", layer.head, frozenset(layer.steps), functools.partial(_candidates, layer)
+        )
 
 
-def _forms(layer: Layer) -> Iterator[Form]:
-    yield Form("runs as 2-D convolutions", {layer.result: in_2d(layer)})
+def _candidates(layer: Layer) -> Iterator[Candidate]:
+    yield Candidate("runs as 2-D convolutions", {layer.result: in_2d(layer)})
 
 
 def without_conv3d(results: Sequence[Value]) -> list[Value]:
