@@ -59,12 +59,6 @@ class CircularPad(nn.Module):
         return F.pad(x, (1, 1, 1, 1), mode="circular")
 
 
-class ComputedWeight(nn.Module):
-    def forward(self, x):
-        ramp = torch.arange(9.0).softmax(0).view(1, 1, 3, 3)
-        return F.conv2d(x, ramp.expand(4, 1, 3, 3), groups=4)
-
-
 class ReluBeforeCat(Right):
     def forward(self, x):
         return torch.cat([x, self.conv(x).relu()], 3)

@@ -10,13 +10,7 @@ import pytest
 import reduction_models
 from bench_command import COMMAND, lowerbench, run
 
-from lowerbench import targets
-from lowerbench.models.model import Call, Model
-from lowerbench.models.subject import prepare
 from lowerbench.reduction.outcome import FIRST_LINE
-from lowerbench.report.format import Result
-from lowerbench.runs.trial import Trial
-from lowerbench.settings import Settings
 
 SCRIPT = reduction_models.__file__
 
@@ -150,22 +144,3 @@ def test_stocks_faults_are_cut_out_of_forty_operators(tmp_path, target):
         assert at_fault(finished)[1] == "middle"
         assert operators_of(tmp_path) == operators
         assert finished.err.count("\n[") <= 25
-
-
-BLAMED = {
-    "coreml": (reduction_models.CircularPad, "pad", "aten.pad.default"),
-    "ethos-u55": (reduction_models.ComputedWeight, "conv2d", "aten.conv2d.default"),
-}
-
-
-@pytest.mark.targets(*BLAMED)
-def test_a_lowering_error_names_the_users_operator_and_line(tmp_path, monkeypatch, target):
-    monkeypatch.chdir(tmp_path)
-    middle, words, operator = BLAMED[target]
-    module, inputs = reduction_models.deep(middle, pairs=0)()
-    subject = prepare(Model(module, Call(inputs, {})), Settings())
-    blank = Result(model="", target=target, variant="stock", status="ok", pte=None)
-    trial = Trial(subject, targets.BY_NAME[target].open(Settings()), blank, tmp_path / "a.pte")
-    *_, result = trial.run()
-    assert result.status == "lower_failed", "stock has caught up"
-    assert result.failure.cause.startswith(f"{line_of(middle, words)}  middle  {operator}: ")

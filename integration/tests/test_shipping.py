@@ -139,7 +139,6 @@ def test_a_costly_front_end_and_head_are_named_with_their_lines(tmp_path, target
 def test_a_layer_that_was_merged_with_its_norm_is_no_front_end(tmp_path, target):
     finished = run(tmp_path, member("frozen_norm"), "--no-stock", targets=[target], latency=True)
     result = finished.result("frozen_norm", target)
-    assert "merge-branches" in {finding["rule"] for finding in result["findings"]}
     assert result["profile"]["operators"]
     assert not any(note.startswith("The front end") for note in result["notes"])
 

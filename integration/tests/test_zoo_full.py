@@ -3,16 +3,17 @@
 import pytest
 from bench_command import run
 
+from lowerbench.models import zoo_full
+
 
 @pytest.mark.sweep
 @pytest.mark.targets("xnnpack", "coreml")
-def test_every_model_is_right_with_the_fixes(tmp_path, target):
-    options = ["--no-stock", "--timeout=3600"]
-    finished = run(tmp_path, "zoo-full", *options, targets=[target])
+@pytest.mark.parametrize("name", zoo_full.MODELS)
+def test_every_model_is_right_with_the_fixes(tmp_path, name, target):
+    # fp16 itself moves some of pretrained DETR's boxes by a tenth of the image.
+    precision = "fp32" if name == "detr_resnet50" else "fp16"
+    options = "--no-stock", "--timeout=3600", f"--coreml-precision={precision}"
+    finished = run(tmp_path, f"zoo-full:{name}", *options, targets=[target])
     print(finished.out)
-    statuses = {result["model"]: result["status"] for result in finished.report["results"]}
-    assert len(statuses) >= 10
-    if target == "coreml":
-        # In fp16, some of pretrained DETR's boxes move by a seventh of the image.
-        assert statuses.pop("zoo-full:detr_resnet50") in ("ok", "mismatch")
-    assert set(statuses.values()) == {"ok"}, statuses
+    result = finished.result(name, target)
+    assert result["status"] == "ok", result["failure"]

@@ -58,6 +58,13 @@ def innermost(error: BaseException) -> BaseException:
     return error
 
 
+def origin(error: BaseException) -> str:
+    """The innermost error's type, and the function that raised it."""
+    error = innermost(error)
+    frames = traceback.extract_tb(error.__traceback__)[-1:]
+    return type(error).__name__ + "".join(f" in {Path(f.filename).name}:{f.name}" for f in frames)
+
+
 def root_cause(error: BaseException) -> str:
     """The innermost error's first paragraph. Outer ones only say which pass was running."""
     error = innermost(error)

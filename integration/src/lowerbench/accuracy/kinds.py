@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from core_dimorder.graph import (
     dtype,
+    is_cast,
     is_convolution,
     is_quantize,
     name_of,
@@ -20,7 +21,6 @@ from core_dimorder.graph import (
 from lowerbench.accuracy.outputs import OutputKind
 from lowerbench.inspection.places import locate
 
-_CASTS = {"to", "_to_copy", "type_as"}
 _SCORING = {"linear", "addmm", "softmax", "_softmax", "log_softmax", "_log_softmax"}
 _AFTER_A_HEAD = {
     *("view", "reshape", "flatten", "squeeze", "clone", "contiguous", "dropout"),
@@ -53,11 +53,11 @@ def _is_rounded_float(output: Node) -> bool:
 
     def sources(node: Node) -> list[Node]:
         found = [s for s in node.all_input_nodes if not isinstance(s.meta.get("val"), int)]
-        return found[:1] if name_of(node) in _CASTS else found
+        return found[:1] if is_cast(node) else found
 
     integers = reachable([output], lambda node: filter(_is_integer, sources(node)))
     are_casts = [
-        (name_of(node) in _CASTS or is_quantize(node)) and not _holds_labels(source)
+        (is_cast(node) or is_quantize(node)) and not _holds_labels(source)
         for node in integers
         for source in sources(node)
         if not _is_integer(source)

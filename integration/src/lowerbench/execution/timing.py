@@ -1,5 +1,6 @@
 """Time programs in turn, so that a drift in the machine's speed reaches all of them alike."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -7,10 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from lowerbench.execution.profiler import Site, profile
 from lowerbench.execution.runtime import Method
-from lowerbench.report.format import Latency, Timed
+from lowerbench.inspection.costs import with_profile
+from lowerbench.report.format import Latency, Result
 
 _WARM_UPS = 2
 _FEWEST_ROUNDS = 5
@@ -21,19 +24,25 @@ _BUDGET_SECONDS = 1.0
 class Workload(NamedTuple):
     """What a trial saves, with `torch.save`, so that its program can be timed later."""
 
+    pte: Path
     arguments: Sequence[Any]
     sites: Mapping[int, Site]
+    layers: Sequence[str]
 
 
 def measure(
-    programs: Sequence[tuple[Path, Path]], threads: int, kind: str
-) -> list[tuple[Latency, list[Timed]]]:
-    """The latency and the steps of each pair of a `.pte` and its saved workload."""
-    loaded = [(pte.read_bytes(), torch.load(saved, weights_only=False)) for pte, saved in programs]
-    calls = [(Method(pte, threads), workload.arguments) for pte, workload in loaded]
-    latencies = [_summarise(times, threads, kind) for times in _time_in_turn(calls)]
-    calls.clear()
-    return list(zip(latencies, (profile(pte, *workload) for pte, workload in loaded), strict=True))
+    results: Sequence[Result], workloads: Sequence[Path], threads: int, kind: str
+) -> list[Result]:
+    """The `results` with their times. Those that are one program share one saved workload."""
+    loaded: list[Workload] = [torch.load(saved, weights_only=False) for saved in workloads]
+    times = _time_in_turn([(Method(w.pte.read_bytes(), threads), w.arguments) for w in loaded])
+    profiles = [profile(work.pte.read_bytes(), work.arguments, work.sites) for work in loaded]
+    measured = itertools.cycle(zip(times, profiles, strict=True))
+    timed = []
+    for result, (taken, steps) in zip(results, measured, strict=False):
+        whole = replace(result, latency=_summarise(taken, threads, kind))
+        timed.append(with_profile(whole, kind, steps, loaded[0].layers) if steps else whole)
+    return timed
 
 
 def _time_in_turn(calls: list[tuple[Method, Sequence[Any]]]) -> list[list[float]]:

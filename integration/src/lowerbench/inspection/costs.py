@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
+from torch.export import ExportedProgram
 from torch.fx import Node
 
+from lowerbench.inspection.macs import macs
 from lowerbench.inspection.places import locate
 from lowerbench.report.format import Delegation, Fallback, Profile, Result, Timed
 from lowerbench.report.wording import place_of
@@ -19,8 +21,6 @@ _COSTLY_END = 0.1
 _NOWHERE = ("", "", None)
 # A layer with weights, as ExecuTorch, XNNPACK and Vela name it.
 _LAYER = re.compile(r"conv(olution|\dd)|fully ?connected|\.linear|mm$|mat.*mul", re.I)
-# After these rules, one of the model's layers stands at the place of the operator that it took in.
-_MERGE_INTO_LAYERS = ("merge-branches", "fold-upsampling", "fold-norm")
 
 
 def timed_at(
@@ -39,7 +39,14 @@ def timed_at(
     )
 
 
-def with_profile(result: Result, kind: str, steps: Sequence[Timed]) -> Result:
+def layer_modules(program: ExportedProgram) -> list[str]:
+    """The module of each of the model's own convolutions and matrix products, in order."""
+    return [locate(node).module for node in program.graph.nodes if macs(node)]
+
+
+def with_profile(
+    result: Result, kind: str, steps: Sequence[Timed], layers: Sequence[str]
+) -> Result:
     """Add the profile of `steps`, which are in the order of execution, and what follows from it."""
     groups: dict[Timed, list[Timed]] = defaultdict(list)
     for step in steps:
@@ -57,7 +64,7 @@ def with_profile(result: Result, kind: str, steps: Sequence[Timed]) -> Result:
     delegation = result.delegation
     if delegation and any(not step.delegated for step in steps):
         delegation = _ranked_by_time(delegation, profile)
-    notes = (*result.notes, *_layout_advice(result, steps), *_costly_ends(result, steps))
+    notes = (*result.notes, *_layout_advice(result, steps), *_costly_ends(steps, layers))
     return replace(result, profile=profile, delegation=delegation, notes=notes)
 
 
@@ -109,27 +116,21 @@ def _layout_advice(result: Result, steps: Sequence[Timed]) -> list[str]:
     return [f"Transposing the input takes {share:.0%} of the time. Try --channels-last."]
 
 
-def _costly_ends(result: Result, steps: Sequence[Timed]) -> Iterator[str]:
+def _costly_ends(steps: Sequence[Timed], layers: Sequence[str]) -> Iterator[str]:
     """Name what runs before the first layer, or after the last, if it takes much of the time."""
-    # A rule may write other operators as convolutions. A layer's own pad is in its module.
-    rewritten = {
-        found.module
-        for found in result.findings
-        if found.kind == "rewritten"
-        and not (_LAYER.search(found.operator) or "pad" in found.operator)
-    } - {found.module for found in result.findings if found.rule in _MERGE_INTO_LAYERS}
-    layers = [
-        position
-        for position, step in enumerate(steps)
-        if _LAYER.search(step.operator)
-        and (step.module not in rewritten or _place(step) == _NOWHERE)
-    ]
-    if not layers:
+    named = [position for position, step in enumerate(steps) if _LAYER.search(step.operator)]
+    if not (named and layers):
         return
+    # A rule may write other operators as convolutions, and those are in no layer's module.
+    inside = [n for n in named if steps[n].module in layers or _place(steps[n]) == _NOWHERE]
+    # A layer that was merged with its neighbour may stand at that one's place.
+    found = {steps[position].module for position in inside}
+    first = (inside if layers[0] in found else named)[0]
+    last = (inside if layers[-1] in found else named)[-1]
     total = sum(step.ms for step in steps) or 1
     for name, layer, end in (
-        ("front end, before the first layer,", steps[layers[0]], steps[: layers[0]]),
-        ("head, after the last layer,", steps[layers[-1]], steps[layers[-1] + 1 :]),
+        ("front end, before the first layer,", steps[first], steps[:first]),
+        ("head, after the last layer,", steps[last], steps[last + 1 :]),
     ):
         # A layer's own transposes and rescales are at the layer's place, or at none.
         own = [step for step in end if _place(step) not in (_place(layer), _NOWHERE)]

@@ -60,7 +60,7 @@ class Oracle:
         request, log = self._request, self._scratch / f"{variant}.log"
         log.write_bytes(b"")
         blank = blank_result(request.source, request.target.name, variant)
-        trial = Trial(subject, self._target, blank, log.with_suffix(".pte"), blames=False)
+        trial = Trial(subject, self._target, blank, log.with_suffix(".pte"))
         (result,) = run_trials([(trial, log)], timeout=request.settings.timeout)
         return result
 

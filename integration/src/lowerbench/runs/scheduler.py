@@ -7,7 +7,6 @@ scheduler ─┬─ model: load, run eagerly, export ─┬─ trial: one target
 
 import contextlib
 import gc
-import itertools
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,7 +21,6 @@ from lowerbench.accuracy import verdict
 from lowerbench.errors import BadInputError, cause_at_users_line, is_out_of_memory
 from lowerbench.execution import timing
 from lowerbench.execution.runtime import away_from_forks
-from lowerbench.inspection import costs
 from lowerbench.models import loading
 from lowerbench.models import subject as subjects
 from lowerbench.models.samples import require_readable_images
@@ -211,19 +209,15 @@ class _Scheduler:
 
     def time(self, results: Sequence[Result]) -> Iterator[Event]:
         """The variants of one model on one target, stock first. Equal programs share one timing."""
-        distinct = [result for result in results if not result.same_as_stock]
-        programs = [(self.folder.path / str(r.pte), self._workload(r)) for r in distinct]
-        if not programs or not all(workload.exists() for _, workload in programs):
+        workloads = [self._workload(result) for result in results if not result.same_as_stock]
+        if not workloads or not all(map(Path.exists, workloads)):
             return
         model, target = results[0].model, self.targets[results[0].target]
         yield Progress(f"timing {model} on {target.entry.name}")
 
-        def work() -> Iterator[Result]:
+        def work() -> list[Result]:
             kind = str(target.latency_kind())
-            times = away_from_forks(timing.measure, programs, self.settings.threads, kind)
-            for result, (latency, steps) in zip(results, itertools.cycle(times), strict=False):
-                timed = updated(result, latency=latency)
-                yield costs.with_profile(timed, kind, steps) if steps else timed
+            return away_from_forks(timing.measure, results, workloads, self.settings.threads, kind)
 
         task = Task(model, work, self.folder.log(file_stem(model), target.entry.name, "timing"))
         for _, message in supervise([task], timeout=self.settings.timeout):

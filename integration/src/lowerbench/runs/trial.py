@@ -22,18 +22,17 @@ from lowerbench.errors import (
     UnverifiableError,
     is_disk_full,
     native_complaint,
+    origin,
     root_cause,
 )
 from lowerbench.execution import profiler, runtime
 from lowerbench.execution.relay import Relay
 from lowerbench.execution.timing import Workload
 from lowerbench.inspection import costs, delegation, signature
-from lowerbench.inspection.places import locate, where
 from lowerbench.models.model import Observed
 from lowerbench.models.sources import Source
 from lowerbench.models.subject import Subject
 from lowerbench.report.format import Cost, Failure, Finding, Result, Status, Variant
-from lowerbench.runs import blame
 from lowerbench.runs.events import Entered, Stage
 from lowerbench.runs.folder import write_atomically
 from lowerbench.runs.workers import Ended, Task, supervise
@@ -114,8 +113,6 @@ class Trial:
     workload: Path | None = None
     #: A program with the same bytes as this result's takes its verdict, and is not run again.
     stock: Result | None = None
-    #: Whether to search for the operator behind an exception, which takes further lowerings.
-    blames: bool = True
     _stage: Stage = "lower"
 
     def run(self) -> Iterator[Entered | Result]:
@@ -129,30 +126,13 @@ class Trial:
                 if isinstance(error, NativeError) or is_disk_full(error):
                     raise
                 traceback.print_exc()
-                origin = blame.origin_of(error)
-                yield from self._blamed(
-                    Failure(stage=self._stage, cause=root_cause(error), origin=origin)
-                )
-
-    def _blamed(self, failure: Failure) -> Iterator[Result]:
-        """The failure as it is, in case the search dies, and then with its operator's place."""
-        yield stopped_at(self.result, failure)
-        if self.blames and failure.stage in ("quantize", "lower"):
-            print("== lowerbench: lowering parts of the model, to find the operator")
-            if node := blame.culprit(self.subject, self._lower_quietly, failure.origin):
-                place = locate(node)
-                cause = f"{where(place)}: {failure.cause}"
-                yield stopped_at(
-                    self.result, replace(failure, cause=cause, file=place.file, line=place.line)
-                )
-
-    def _lower_quietly(self, subject: Subject) -> None:
-        fixed = self.result.variant == "fixed"
-        program = quantizing.prepare(subject, self.target, fixed).program
-        self.target.lower(program, fixed, subject.recipe)
+                failure = Failure(stage=self._stage, cause=root_cause(error), origin=origin(error))
+                yield stopped_at(self.result, failure)
 
     def _stages(self) -> Iterator[Entered | Result]:
         subject, target, fixed = self.subject, self.target, self.result.variant == "fixed"
+        # A stock partitioner may change the program in place.
+        self._layers = costs.layer_modules(subject.program)
         if target.entry.quantized or subject.recipe.quantizer:
             yield self._enter("quantize")
         started = _cpu_seconds()
@@ -213,7 +193,7 @@ class Trial:
             latency=estimate,
         )
         if steps := target.estimated_steps(lowered):
-            self.result = costs.with_profile(self.result, "estimated", steps)
+            self.result = costs.with_profile(self.result, "estimated", steps, self._layers)
         inputs = [plan.values[index].val for index in plan.inputs]
         outputs = [plan.values[index].val for index in plan.outputs]
         del outputs[: len(signature.written_inputs(lowered))]
@@ -239,7 +219,7 @@ class Trial:
             yield self._enter("run")
             if self.workload and settings.latency and target.latency_kind():
                 sites = profiler.sites(lowered.exported_program())
-                torch.save(Workload(calls[0], sites), self.workload)
+                torch.save(Workload(self.pte, calls[0], sites, self._layers), self.workload)
             ran = target.execute(lowered.buffer, calls)
             self._update(latency=ran.latency or self.result.latency)
 

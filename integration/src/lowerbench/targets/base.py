@@ -39,8 +39,6 @@ class Target:
 
     # What computes the delegates' numbers when `emulators` gives any.
     emulated_on = ""
-    # Whether a delegate can read uint8 as a quantized type.
-    takes_uint8 = False
 
     def __init__(self, entry: Entry, settings: Settings) -> None:
         self.entry = entry

@@ -33,18 +33,6 @@ from lowerbench._upstream import pytree, schema_name
 from lowerbench.inspection.places import locate, where
 from lowerbench.models.model import Call, observe
 
-_CASTS = {"aten::to", "aten::_to_copy", "aten::type_as"}
-_PROMOTING = {"aten::div", "aten::mul", "aten::sub", "aten::add"}
-_CHECKS = {"aten::_assert_tensor_metadata", "aten::sym_size"}
-_MOVING = {
-    f"aten::{name}"
-    for name in (
-        *("permute", "transpose", "movedim", "flip", "contiguous", "clone", "view", "reshape"),
-        *("unsqueeze", "squeeze", "slice", "select", "index", "index_select", "cat", "stack"),
-    )
-}
-
-
 _PIXELS = QParams(1.0, 0, 0, 255, torch.uint8)
 
 
@@ -70,43 +58,6 @@ class Boundary:
         ]
 
 
-def cast_frames_first(module: GraphModule) -> list[int]:
-    """Cast each uint8 input to float at once, if it is only moved before the model casts it.
-
-    The quantizer then takes in those moves too. Returns the inputs' positions.
-    """
-    frames = []
-    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-        if is_tensor(node) and dtype(node) == torch.uint8 and (reached := _until_float(node)):
-            frames.append(position)
-            for user in reached:
-                if schema_name(user) == "aten::_assert_tensor_metadata":
-                    module.graph.erase_node(user)
-                elif schema_name(user) in _CASTS:
-                    user.replace_all_uses_with(user.all_input_nodes[0])
-                    module.graph.erase_node(user)
-    module.recompile()
-    return frames
-
-
-def _until_float(frame: Node) -> list[Node]:
-    """The nodes that read the frame as uint8, or none if one of them computes with integers."""
-    moved = list(reachable([frame], lambda n: (u for u in n.users if schema_name(u) in _MOVING)))
-    reached = dict.fromkeys(user for node in moved for user in node.users)
-    computes = any(
-        schema_name(user) not in _MOVING | _CHECKS
-        and (schema_name(user) not in _CASTS | _PROMOTING or dtype(user) != torch.float32)
-        for user in reached
-    )
-    is_mixed = any(
-        dtype(source) == torch.uint8 and source not in moved
-        for node in moved
-        for source in node.all_input_nodes
-        if is_tensor(source)
-    )
-    return [] if computes or is_mixed else list(reached)
-
-
 def quantize_boundary(module: GraphModule, calibrating: Sequence[Call]) -> None:
     """Quantize each float input and output that the quantizer left alone."""
     graph, seen = module.graph, observe(module, calibrating)
@@ -129,8 +80,8 @@ def quantize_boundary(module: GraphModule, calibrating: Sequence[Call]) -> None:
     module.recompile()
 
 
-def strip(quantized: GraphModule, frames: Sequence[int]) -> tuple[GraphModule, Boundary]:
-    """A module that takes and gives integers. The inputs at `frames` take uint8 pixels."""
+def strip(quantized: GraphModule) -> tuple[GraphModule, Boundary]:
+    """A module that takes and gives integers. A uint8 input stays as it is."""
     graph, boundary = copy.deepcopy(quantized.graph), Boundary()
     module = GraphModule(quantized, graph)
     for position, node in enumerate(graph.find_nodes(op="placeholder")):
@@ -138,13 +89,9 @@ def strip(quantized: GraphModule, frames: Sequence[int]) -> tuple[GraphModule, B
             boundary.inputs[position] = _PIXELS
         if (qparams := _input_qparams(node)) is None:
             continue
-        boundary.inputs[position] = _PIXELS if position in frames else qparams
+        boundary.inputs[position] = qparams
         for quantize in [user for user in node.users if user.target is QUANTIZE]:
-            if position in frames:
-                with graph.inserting_before(quantize):
-                    quantize.update_arg(0, graph.call_function(DEQUANTIZE, (node, *_PIXELS)))
-            else:
-                quantize.replace_all_uses_with(node)
+            quantize.replace_all_uses_with(node)
     results = _results(module)
     for position, node in enumerate(results):
         if isinstance(node, Node) and node.target is DEQUANTIZE and (qparams := qparams_of(node)):

@@ -10,7 +10,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 import core_dimorder
 from core_dimorder import Finding, RuleQuantizer
 from lowerbench.accuracy.verdict import Quantized, rewrite_fault
-from lowerbench.models.model import Call, call_once, observe, restoring_buffers
+from lowerbench.models.model import call_once, observe, restoring_buffers
 from lowerbench.models.sizes import export_like
 from lowerbench.models.subject import Subject
 from lowerbench.targets import int8_io
@@ -45,20 +45,7 @@ def quantize(subject: Subject, target: Target, quantizer: Quantizer | None) -> P
     program, wants_integers = subject.program, target.settings.int8_io
     # The guards are a submodule, which Arm's passes cannot trace.
     module = program.module(check_guards=False)
-    frames: list[int] = []
-    is_stock = not isinstance(quantizer, RuleQuantizer)  # Ours take a uint8 frame as it is.
-    if quantizer and is_stock and wants_integers and target.takes_uint8:
-        frames = int8_io.cast_frames_first(module)
-
-    def as_floats(calls: Sequence[Call]) -> list[Call]:
-        return [
-            call.with_leaves(x.float() if n in frames else x for n, x in enumerate(call.leaves()))
-            for call in calls
-        ]
-
-    calibrating, compared = as_floats(subject.calibrating), as_floats(subject.compared)
-    if frames:
-        module = export_like(program, module, compared[0]).module(check_guards=False)
+    calibrating, compared = subject.calibrating, subject.compared
     fault = ""
     if quantizer:
         # Taken before there are observers, whose buffers must keep what they see.
@@ -75,6 +62,6 @@ def quantize(subject: Subject, target: Target, quantizer: Quantizer | None) -> P
     quantized = Quantized(module, compared, observe(module, compared), fault)
     boundary = Boundary()
     if wants_integers:
-        module, boundary = int8_io.strip(module, frames)
+        module, boundary = int8_io.strip(module)
     program = export_like(program, module, boundary.encode(subject.example))
     return Prepared(program, quantized, boundary, getattr(quantizer, "findings", ()))

@@ -43,7 +43,6 @@ _BITS = {
 
 class Tosa(Target):
     emulated_on = "the TOSA reference model"
-    takes_uint8 = True
 
     # Each pair is (stock, fixed).
     quantizers: ClassVar = (stock_quantizers.TOSAQuantizer, arm_flip.TOSAQuantizer)
