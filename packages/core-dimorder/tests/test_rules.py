@@ -223,7 +223,7 @@ def test_one_user_of_a_shared_constant_can_be_given_another(capture):
         addend = context.constant(node.args[1])
         if addend.min() < 0:
             return None
-        return Rewrite("", {}, constants={(node, node.args[1]): -addend})
+        return Rewrite("", {}, constants={(node, node.args[1]): -addend}, changes_values=True)
 
     model = Calls(lambda m, x: (x * m.step).add_(m.step), step=nn.Buffer(torch.full((3,), 2.0)))
     original = capture(model, torch.ones(3))

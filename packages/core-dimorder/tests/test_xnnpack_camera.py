@@ -130,4 +130,4 @@ def test_scores_beside_boxes_survive_int8():
 
     quantizer = XNNPACKQuantizer()
     assert worst_score(quantizer) < 0.05 < 0.3 < worst_score(StockQuantizer())
-    assert [finding.rule for finding in quantizer.findings] == ["keep-scores"]
+    assert [finding.rule for finding in quantizer.findings] == ["mixed-ranges"]

@@ -31,6 +31,7 @@ _aten = torch.ops.aten
 ASSERT_METADATA = _aten._assert_tensor_metadata.default
 PAD_ENUM, PAD_CIRCULAR = _aten._pad_enum.default, _aten._pad_circular.default
 REGIONS = (wrap_with_autocast, wrap_with_set_grad_enabled)
+COND = torch.ops.higher_order.cond
 # Reshapes that share their operand's memory.
 HIDDEN_VIEWS = (_aten._unsafe_view.default, _aten._reshape_alias.default)
 TO_COPY = edge.aten._to_copy.default
@@ -63,6 +64,11 @@ def is_control_flow(node: Node) -> bool:
 
 def is_erased(node: Node) -> bool:
     return bool(node._erased)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the memory of `tensor` has been written in place."""
+    return tensor._version
 
 
 def fake_mode_of(module: GraphModule) -> FakeTensorMode:

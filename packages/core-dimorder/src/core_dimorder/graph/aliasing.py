@@ -16,7 +16,8 @@ from torch.fx.node import map_arg
 
 from core_dimorder._upstream import is_control_flow, parameters_of, pytree
 from core_dimorder.graph.calls import arguments, operator_of
-from core_dimorder.graph.fake_tensors import example, tensor_of
+from core_dimorder.graph.fake_tensors import dtype, example, is_tensor, tensor_of
+from core_dimorder.graph.operators import packet_of
 from core_dimorder.graph.walk import reachable
 
 
@@ -25,16 +26,22 @@ def is_written(node: Node, after: Node | None = None) -> bool:
 
     With `after`, only the operators that follow that node count.
     """
+    return any(after is None or writer > after for writer in writers(node))
 
-    def sharers(value: Node) -> list[Node]:
-        return [*viewed_by(value), *(user for user in value.users if value in viewed_by(user))]
 
-    return any(
-        value in written_by(user)
-        for value in reachable([node], sharers)
-        for user in value.users
-        if after is None or user > after
-    )
+def writers(node: Node) -> list[Node]:
+    """The operators that write in place to the memory of `node`."""
+    return [user for value in sharers(node) for user in value.users if value in written_by(user)]
+
+
+def sharers(node: Node) -> set[Node]:
+    """`node`, and every value that may share its memory."""
+    return set(reachable([node], lambda value: [*viewed_by(value), *views_of(value)]))
+
+
+def views_of(node: Node) -> list[Node]:
+    """The readers of `node` whose results may share its memory."""
+    return [user for user in node.users if node in viewed_by(user)]
 
 
 def views_an_input(node: Node) -> bool:
@@ -63,6 +70,8 @@ def viewed_by(node: Node) -> list[Node]:
         return node.all_input_nodes
     declared = [operand for operand, _ in _declared_aliases(node)]
     operands = node.all_input_nodes
+    if packet_of(node) is torch.ops.aten.to and is_tensor(node) and is_tensor(operands[0]):
+        return declared if dtype(node) == dtype(operands[0]) else []
     if declared or not operands or operator_of(node) is None:
         return declared
     # A dropout that is training now will return its operand once the model is evaluated.

@@ -46,6 +46,10 @@ class Draft(Protocol):
         found = map(self.stored, self.root.graph.nodes)
         return [each for each in found if each is not None and each.layout == torch.strided]
 
+    def state_by_name(self) -> dict[str, Tensor]:
+        """The tensors that the root graph takes as placeholders from the model, mutated or not."""
+        return {}
+
     def store(self, tensor: Tensor) -> Node:
         """Add a constant to the model, and return the node of the root graph that reads it."""
 
@@ -53,7 +57,7 @@ class Draft(Protocol):
         """Remove a placeholder or attribute that has lost its last user, if it is a constant."""
 
 
-def _copy_graphs(root: GraphModule) -> GraphModule:
+def copy_graphs(root: GraphModule) -> GraphModule:
     attributes = (value for module in root.modules() for value in vars(module).values())
     parts = itertools.chain(root.parameters(), root.buffers(), root.modules(), attributes)
     shared = {id(part): part for part in parts if isinstance(part, Tensor | LoweredBackendModule)}
@@ -93,7 +97,7 @@ def _name_for(tensor: Tensor, taken: set[str]) -> str:
 
 class ModuleDraft(Draft):
     def __init__(self, module: GraphModule) -> None:
-        self.root = _copy_graphs(module)
+        self.root = copy_graphs(module)
         self.fake_mode = fake_mode_of(self.root)
 
     def stored(self, node: Node) -> Tensor | None:
@@ -138,7 +142,7 @@ class ModuleDraft(Draft):
 class ProgramDraft(Draft):
     def __init__(self, program: ExportedProgram, *, in_place: bool = False) -> None:
         self.program = program
-        self.root = program.graph_module if in_place else _copy_graphs(program.graph_module)
+        self.root = program.graph_module if in_place else copy_graphs(program.graph_module)
         self.fake_mode = fake_mode_of(self.root)
         signature = copy.deepcopy(program.graph_signature)
         placeholders = self.root.graph.find_nodes(op="placeholder")
@@ -164,6 +168,9 @@ class ProgramDraft(Draft):
 
     def buffers(self) -> dict[Node, str]:
         return {n: str(s.target) for n, s in self.inputs.items() if s.kind is InputKind.BUFFER}
+
+    def state_by_name(self) -> dict[str, Tensor]:
+        return {n.name: value for n in self.inputs if (value := self.state(n)) is not None}
 
     def set_state(self, node: Node, tensor: Tensor) -> None:
         """Have the placeholder `node` read `tensor`, and leave the caller's own untouched."""

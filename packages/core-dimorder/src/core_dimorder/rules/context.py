@@ -39,7 +39,7 @@ class Context(Generic[Target]):
         self.target: Target | None = target
         #: For a rule's own notes. It is emptied before each sweep over the graph.
         self.memo: dict[object, Any] = {}
-        self._has_writes = any(map(aliasing.written_by, all_nodes(draft.root)))
+        self.has_writes = any(map(aliasing.written_by, all_nodes(draft.root)))
         self._verdicts: dict[Node, bool] = {}
         self._values: dict[Node, Any] = {}
 
@@ -50,7 +50,7 @@ class Context(Generic[Target]):
 
     def is_written(self, node: Node, after: Node | None = None) -> bool:
         """Whether `node`'s memory is written in place, at all or `after` a given node."""
-        return self._has_writes and aliasing.is_written(node, after)
+        return self.has_writes and aliasing.is_written(node, after)
 
     def in_control_flow(self, node: Node) -> bool:
         """Whether `node` is in a branch or a loop. An autocast or `no_grad` region is neither."""
@@ -101,7 +101,7 @@ class Context(Generic[Target]):
     def _update(self, changed: Iterable[Node]) -> None:
         """The driver's call after a rewrite: forget what followed from the `changed` nodes."""
         changed = list(changed)
-        self._has_writes = self._has_writes or any(map(aliasing.written_by, changed))
+        self.has_writes = self.has_writes or any(map(aliasing.written_by, changed))
         for node in list(reachable(changed, lambda n: n.users if n in self._verdicts else ())):
             self._values.pop(node, None)
             self._verdicts.pop(node, None)

@@ -1,8 +1,15 @@
-"""Apply rules to a model until none of them changes it."""
+"""Apply rules to a model until none of them changes it, and drop the rewrites that are wrong.
+
+The values are checked once, at the end. A rewrite cannot be undone, so after a difference the
+driver starts again from the model, and checks at shorter intervals until one rewrite is left.
+"""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar, cast
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn, TypeVar, cast
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -11,15 +18,19 @@ from torch.fx.node import map_arg
 
 from core_dimorder._upstream import OpOverload, is_erased
 from core_dimorder.findings import Finding
-from core_dimorder.graph import all_nodes
-from core_dimorder.graph.drafts import Draft, ModuleDraft, ProgramDraft
+from core_dimorder.graph import all_nodes, graph_modules
+from core_dimorder.graph.drafts import Draft, ModuleDraft, ProgramDraft, copy_graphs
 from core_dimorder.rules.budget import unused_after
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
 from core_dimorder.rules.scope import Scope
-from core_dimorder.rules.splicing import RESTORES_STRIDES, operands_of, splice
+from core_dimorder.rules.splicing import RESTORES_STRIDES, leaves_of, splice
+from core_dimorder.rules.structure import why_unsound
+from core_dimorder.rules.values import Reference
 
 Model = TypeVar("Model", bound=ExportedProgram | GraphModule)
+# A rule's place in the list, a graph's among the model's, and a node's name. Replays repeat these.
+_Place = tuple[int, int, str]
 
 _MAX_REWRITES_PER_NODE = 20
 
@@ -49,35 +60,77 @@ def apply_rules(
         )
     if isinstance(model, ExportedProgram) and model.dialect == "EDGE":
         raise ValueError("Rules match ATen operators. Apply them before to_edge, not after.")
-    draft = ProgramDraft(model) if isinstance(model, ExportedProgram) else ModuleDraft(model)
-    _fill_in_values(draft)
-    findings = _Driver(draft, rules, Context(draft, target, scope), keep_output_strides).run()
-    return cast("Model", draft.finish()), findings
+    rules, search = list(rules), None
+    while True:
+        draft = ProgramDraft(model) if isinstance(model, ExportedProgram) else ModuleDraft(model)
+        _fill_in_values(draft)
+        root = model.graph_module if isinstance(model, ExportedProgram) else model
+        search = search or _Search(Reference(root, draft.state_by_name()))
+        driver = _Driver(draft, rules, Context(draft, target, scope), keep_output_strides, search)
+        with contextlib.suppress(_ReplayError):
+            findings = driver.run()
+            break
+    for finding in search.dropped.values():
+        warnings.warn(str(finding), stacklevel=2)
+    return cast("Model", draft.finish()), [*findings, *search.dropped.values()]
+
+
+class _ReplayError(Exception):
+    """The draft is spoilt, and the driver starts again."""
+
+
+@dataclass
+class _Search:
+    """What is known of the wrong rewrites. It outlives each replay."""
+
+    original: Reference
+    dropped: dict[_Place, Finding] = field(default_factory=dict)
+    #: So many rewrites from the start are right.
+    passed: int = 0
+    #: The rewrites from one check to the next.
+    interval: float = math.inf
+
+    def drop(self, place: _Place, finding: Finding, cause: str) -> None:
+        reason = f"the rewrite by rule {finding.rule!r} was dropped: {cause}"
+        self.dropped[place] = replace(finding, kind="refused", reason=reason, cycles=None)
 
 
 class _Driver:
     def __init__(
-        self, draft: Draft, rules: Iterable[Rule[Any]], context: Context, keep_output_strides: bool
+        self,
+        draft: Draft,
+        rules: list[Rule[Any]],
+        context: Context,
+        keep_output_strides: bool,
+        search: _Search,
     ) -> None:
-        self._draft = draft
+        self._draft, self._rules, self._context, self._search = draft, rules, context, search
         self._keep_output_strides = keep_output_strides
-        self._context = context
-        self._rules = list(rules)
+        self._graphs = [module.graph for module in graph_modules(draft.root)]
+        #: None after a rewrite that changes the values on purpose.
+        self._reference: Reference | None = search.original
+        self._made: list[tuple[_Place, Finding, Rewrite]] = []
         self._rewrites: list[Finding] = []
         self._refusals: list[Finding] = []
         self._max_rewrites = _MAX_REWRITES_PER_NODE * len(self._nodes())
+        self._obstacle: str | None = None
 
     def run(self) -> list[Finding]:
-        while True:
+        done = -1
+        while done < len(self._made):
             # Only a sweep that changes nothing knows which refusals still stand.
             self._refusals.clear()
             self._context.memo.clear()
-            done = len(self._rewrites)
+            done = len(self._made)
             pending = self._nodes()[::-1]
             while pending:
                 pending += reversed(self._visit(pending.pop()))
-            if len(self._rewrites) == done:
-                return self._rewrites + self._refusals
+        self._check_values()
+        if self._obstacle:
+            reason = f"the rewrites are unchecked, as the graph cannot run here: {self._obstacle}"
+            output = self._draft.root.graph.output_node()
+            self._refusals.append(Finding.at(output, rule="check", kind="notice", reason=reason))
+        return self._rewrites + self._refusals
 
     def _nodes(self) -> list[Node]:
         return list(all_nodes(self._draft.root))
@@ -87,27 +140,47 @@ class _Driver:
         if is_erased(node) or RESTORES_STRIDES in node.meta:
             return []
         held_back: list[Finding] = []
-        for rule in self._rules:
+        for index, rule in enumerate(self._rules):
             if not rule.matches(node):
                 continue
-            with _blaming(rule, node):
-                answer = rule.check(node, self._context)
-                if not isinstance(answer, Rewrite | Refusal | None):
-                    raise TypeError(f"it returned {answer!r}, not a Rewrite, a Refusal or None")
+            place = index, self._graphs.index(node.graph), node.name
+            answer = None if place in self._search.dropped else self._ask(rule, node, place)
             if isinstance(answer, Rewrite) and (obstacle := self._admit(node, answer)):
                 answer = Refusal(f"left as it is: {obstacle}")
                 held_back.append(Finding.at(node, rule=rule.name, kind="refused", reason=obstacle))
             if isinstance(answer, Rewrite):
                 self._rewrites += held_back  # No later sweep will meet this node again.
-                return self._rewrite(node, rule, answer)
+                return self._rewrite(node, rule, answer, place)
             if answer is not None:
                 finding = Finding.at(node, rule=rule.name, kind="refused", reason=answer.reason)
                 self._refusals.append(finding)
         return []
 
+    def _ask(self, rule: Rule[Any], node: Node, place: _Place) -> Rewrite | Refusal | None:
+        try:
+            answer = rule.check(node, self._context)
+            if not isinstance(answer, Rewrite | Refusal | None):
+                raise TypeError(f"it returned {answer!r}, not a Rewrite, a Refusal or None")
+            if not isinstance(answer, Rewrite):
+                return answer
+            cause = why_unsound(answer, has_writes=self._context.has_writes)
+        except Exception as error:
+            self._drop_or_raise(rule, node, place, error, may_drop=rule.is_optional)
+            return None
+        if cause is None:
+            return answer
+        if rule.is_optional and not answer.is_needed:
+            return Refusal(f"left as it is: {cause}")
+        finding = Finding.at(node, rule=rule.name, kind="refused", reason=answer.reason)
+        if answer.is_needed:
+            _fail(finding, cause)
+        self._search.drop(place, finding, cause)
+        return None
+
     def _admit(self, node: Node, rewrite: Rewrite) -> str | None:
         """Charge `rewrite` to the budget, or say why it cannot be made."""
-        operands = operands_of(rewrite)
+        operands = [leaf for each in rewrite.replacements.values() for leaf in leaves_of(each)]
+        operands += rewrite.constants.values()
         added = list(dict.fromkeys(each for each in operands if isinstance(each, Tensor)))
         read = {each for each in operands if isinstance(each, Node)} - rewrite.replacements.keys()
         if added and node.graph is not self._draft.root.graph:
@@ -124,28 +197,64 @@ class _Driver:
         freed = [tensor for each in gone if (tensor := self._draft.stored(each)) is not None]
         return self._context.budget.spend(added, freed, force=rewrite.is_needed)
 
-    def _rewrite(self, node: Node, rule: Rule[Any], rewrite: Rewrite) -> list[Node]:
+    def _rewrite(self, node: Node, rule: Rule[Any], rewrite: Rewrite, place: _Place) -> list[Node]:
         finding = Finding.at(
             node, rule=rule.name, kind="rewritten", reason=rewrite.reason, cycles=rewrite.cycles
         )
-        if len(self._rewrites) >= self._max_rewrites:
+        if len(self._made) >= self._max_rewrites:
             raise RuntimeError(f"Rule {rule.name!r} never stops rewriting:\n{finding}")
+        draft, search = self._draft, self._search
+        if rewrite.changes_values:
+            self._check_values()
+            self._reference, search.passed = None, max(search.passed, len(self._made) + 1)
+        elif self._reference is None:
+            self._reference = Reference(copy_graphs(draft.root), draft.state_by_name())
+        self._made.append((place, finding, rewrite))
         self._rewrites.append(finding)
         readers = [user for old in rewrite.replacements for user in old.users]
-        with _blaming(rule, node):
-            added = splice(self._draft, rewrite, keep_output_strides=self._keep_output_strides)
+        try:
+            added = splice(draft, rewrite, keep_output_strides=self._keep_output_strides)
+        except Exception as error:
+            may_drop = rule.is_optional and not rewrite.is_needed
+            self._drop_or_raise(rule, node, place, error, may_drop=may_drop)
+            search.passed = min(search.passed, len(self._made) - 1)
+            raise _ReplayError from error
         self._context._update([*added, *readers, *(user for user, _ in rewrite.constants)])
+        if len(self._made) - search.passed >= search.interval:
+            self._check_values()
         return added
 
+    def _check_values(self) -> None:
+        search = self._search
+        if self._reference is None or (unchecked := len(self._made) - search.passed) <= 0:
+            return
+        cause = self._reference.difference(self._draft)
+        self._obstacle = self._obstacle or self._reference.obstacle
+        if cause is None:
+            search.passed, search.interval = len(self._made), 2 * search.interval
+            return
+        search.interval = max(unchecked // 8, 1)
+        if unchecked == 1:
+            place, finding, rewrite = self._made[-1]
+            if rewrite.is_needed:
+                _fail(finding, cause)
+            search.drop(place, finding, f"{cause}. If it is meant to, set changes_values=True")
+        raise _ReplayError
 
-@contextlib.contextmanager
-def _blaming(rule: Rule[Any], node: Node) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
+    def _drop_or_raise(
+        self, rule: Rule[Any], node: Node, place: _Place, error: Exception, *, may_drop: bool
+    ) -> None:
         finding = Finding.at(node, rule=rule.name, kind="refused", reason=f"at node {node.name}")
         cause = f"{type(error).__name__}: {error}"
-        raise RuntimeError(f"Rule {rule.name!r} failed: {cause}\n{finding}") from error
+        if not may_drop:
+            raise RuntimeError(f"Rule {rule.name!r} failed: {cause}\n{finding}") from error
+        self._search.drop(place, finding, f"it raised {cause}")
+
+
+def _fail(finding: Finding, cause: str) -> NoReturn:
+    raise RuntimeError(
+        f"The program needs rule {finding.rule!r}, whose rewrite is wrong: {cause}\n{finding}"
+    )
 
 
 def _fill_in_values(draft: Draft) -> None:

@@ -1,7 +1,7 @@
 """What a rule is, and the answers that it can give."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Generic
 
@@ -50,6 +50,8 @@ class Rewrite:
     removed: Collection[Node] = ()
     #: Whether the program is wrong or fails without this. Such a rewrite is made at any size.
     is_needed: bool = False
+    #: Whether this changes the model's results on purpose. Any other that does so is dropped.
+    changes_values: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Rule(Generic[_Target]):
     name: str
     operators: Collection[object] | None
     check: Callable[[Node, Context[_Target]], Rewrite | Refusal | None]
+    #: Whether the program is right without this rule. If so, its exceptions end no lowering.
+    is_optional: bool = False
 
     def matches(self, node: Node) -> bool:
         """Whether `node` calls one of `operators`, in its ATen or its Edge form."""
@@ -93,3 +97,8 @@ class Rule(Generic[_Target]):
                     "List operators such as torch.ops.aten.neg.default."
                 )
         return found
+
+
+def optional(*rules: Rule[Any]) -> tuple[Rule[Any], ...]:
+    """`rules`, each marked as one that a program is right without."""
+    return tuple(replace(each, is_optional=True) for each in rules)

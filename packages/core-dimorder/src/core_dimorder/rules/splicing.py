@@ -27,13 +27,13 @@ aten = torch.ops.aten
 
 # Marks the driver's own nodes, which a rule on permutes would otherwise rewrite without end.
 RESTORES_STRIDES = "core_dimorder.restores_strides"
-_ALWAYS_VIEWS = (aten.alias.default, aten.slice.Tensor)
+ALWAYS_VIEWS = (aten.alias.default, aten.slice.Tensor)
 
 
-def operands_of(rewrite: Rewrite) -> list[Any]:
-    """The nodes, tensors and other values that `rewrite` reads."""
-    calls = map(_as_call, rewrite.replacements.values())
-    return [*rewrite.constants.values(), *pytree.tree_leaves([(c.args, c.keywords) for c in calls])]
+def leaves_of(replacement: Replacement) -> list[Any]:
+    """The nodes, tensors and other values that `replacement` reads."""
+    call = _as_call(replacement)
+    return pytree.tree_leaves((call.args, call.keywords))
 
 
 def splice(draft: Draft, rewrite: Rewrite, *, keep_output_strides: bool) -> list[Node]:
@@ -156,7 +156,7 @@ def _may_alias(draft: Draft, node: Node, operands: list[Node]) -> bool:
     # Control flow does not allow a subgraph to return a view of its input.
     if node.graph is not draft.root.graph and any(map(aliasing.views_an_input, operands)):
         return False
-    if node.target in _ALWAYS_VIEWS:
+    if node.target in ALWAYS_VIEWS:
         return True
     return not any(aliasing.is_written(value, after=node) for value in (node, *operands))
 

@@ -46,7 +46,7 @@ class XNNPACKQuantizer(RuleQuantizer, stock.XNNPACKQuantizer):  # type: ignore[m
             node.meta.setdefault(Q_ANNOTATION_KEY, QuantizationAnnotation(_annotated=True))
             if name_of(node) == "cat":
                 reason = "left in floats: one scale for all its parts would round the scores away"
-                self.report([Finding.at(node, rule="keep-scores", kind="notice", reason=reason)])
+                self.report([Finding.at(node, rule="mixed-ranges", kind="notice", reason=reason)])
         super().annotate(model)
         for node in filter(_copies_values, model.graph.nodes):
             source = operand(node)

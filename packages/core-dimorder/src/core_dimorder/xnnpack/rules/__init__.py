@@ -4,6 +4,7 @@ from core_dimorder.camera import Abilities, drop_monotonic, front_end_rules
 from core_dimorder.layout.xnnpack_faults import UNSHARE_WEIGHT
 from core_dimorder.reorder.shuffle_folding import FOLD_PERMUTATION
 from core_dimorder.rewrites import fold_norm
+from core_dimorder.rules.rule import optional
 from core_dimorder.xnnpack.rules import (
     attention,
     bilinear,
@@ -55,7 +56,7 @@ _FORMS = (
     means.group_norm,
 )
 # A permutation is matched as the model spells it, so it goes before the rules that respell.
-FOR_SPEED = (
+FOR_SPEED = optional(
     *map(where_it_pays, front_end_rules(Abilities(slices_bytes=True))),
     drop_monotonic,
     where_it_pays(FOLD_PERMUTATION),
@@ -72,9 +73,9 @@ FOR_NUMBERS = (
 )
 
 # The partitioner moves integers exactly, so a quantizer needs only the rules that change weights.
-BEFORE_QUANTIZATION = (constants.FOLD_FROZEN,)
+BEFORE_QUANTIZATION = optional(constants.FOLD_FROZEN)
 # These also replace trainable parameters, which is right only if the model is not trained again.
-BEFORE_CALIBRATION = (
+BEFORE_CALIBRATION = optional(
     constants.FOLD,
     *map(where_it_pays, (upsampling.into_convolution, convolutions.narrow)),
 )
