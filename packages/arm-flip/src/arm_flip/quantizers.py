@@ -1,8 +1,7 @@
 """Stock's quantizers, with flips and front ends folded, and no activation or score lost."""
 
-from typing import Any
-
 from executorch.backends.arm import quantizer as stock
+from executorch.backends.cortex_m.quantizer.node_finders import OutputNodeFinder
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
@@ -33,16 +32,21 @@ class TOSAQuantizer(RuleQuantizer, _WideInputs):
     """Takes the arguments of ExecuTorch's `TOSAQuantizer` and `rules=`, and stands in for it."""
 
     RULES = RULES_BEFORE_QUANTIZATION
-    _quantizes_outputs = False
 
     @property
     def _is_after_training(self) -> bool:
         config = self.global_config
         return config is not None and not is_for_training(config.input_activation)
 
-    def set_io(self, quantization_config: Any) -> Any:
-        self._quantizes_outputs = quantization_config is not None
-        return super().set_io(quantization_config)
+    @property
+    def _quantizes_outputs(self) -> bool:
+        if not self.use_composable_quantizer:
+            return self.io_config is not None
+        return any(
+            each.quantization_config is not None
+            for each in self.quantizer.quantizers
+            if isinstance(getattr(each, "node_finder", None), OutputNodeFinder)
+        )
 
     def rewrite(self, model: GraphModule) -> tuple[GraphModule, list[Finding]]:
         users_own = self.rules[: len(self.rules) - len(self.RULES)]

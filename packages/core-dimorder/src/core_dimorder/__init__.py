@@ -8,6 +8,7 @@ from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.driver import apply_rules
 from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule, optional
+from core_dimorder.switch import enabled
 from core_dimorder.versions import require_hooks
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "RulePartitioner",
     "RuleQuantizer",
     "apply_rules",
+    "enabled",
     "optional",
     "prepare_pt2e",
     "require",

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -98,6 +99,12 @@ def overwritten_operand(node: Node) -> Node | None:
     arguments = parameters_of(node)
     first = node.args[0] if arguments and node.args and arguments[0].is_write else None
     return first if isinstance(first, Node) else None
+
+
+def undecorated(function: Any) -> Any:
+    """The function that does the work. ExecuTorch's `et_logger` wraps one without saying so."""
+    function = inspect.unwrap(function)
+    return inspect.getclosurevars(function).nonlocals.get("func", function)
 
 
 def set_programs(manager: EdgeProgramManager, programs: dict[str, ExportedProgram]) -> None:
