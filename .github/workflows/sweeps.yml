@@ -16,10 +16,10 @@ jobs:
     outputs:
       sessions: ${{ steps.list.outputs.sessions }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: astral-sh/setup-uv@v6
+      - uses: astral-sh/setup-uv@v10.0.1
       - id: list
         run: |
           sessions=$(uv run --only-group nox nox --list --json -t sweeps | jq -c 'map(.session)')
@@ -35,13 +35,13 @@ jobs:
       matrix:
         session: ${{ fromJSON(needs.list.outputs.sessions) }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
       - uses: ./.github/actions/nox
         with:
           session: ${{ matrix.session }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: passed-${{ strategy.job-index }}
           path: .nox/passed
@@ -53,7 +53,7 @@ jobs:
     env:
       UV_PYTHON: "3.13"
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
       - uses: ./.github/actions/nox

@@ -42,7 +42,7 @@ jobs:
           - lint
           - types
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
       - uses: ./.github/actions/nox
@@ -54,14 +54,14 @@ jobs:
     runs-on: macos-15
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: astral-sh/setup-uv@v6
+      - uses: astral-sh/setup-uv@v10.0.1
       - run: uv run --only-group nox nox -s coreml-padfix coreml
       - name: Load and time the Core ML programs
         run: uv run --package lowerbench --extra coreml lowerbench run --target coreml -o lowerbench-out
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: coreml-report

@@ -29,11 +29,11 @@ jobs:
       contents: write # the release commit and its tags
       id-token: write # trusted publishing
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
-      - uses: astral-sh/setup-uv@v6
-      - uses: actions/download-artifact@v4
+      - uses: astral-sh/setup-uv@v10.0.1
+      - uses: actions/download-artifact@v8
         with:
           pattern: passed-*
           path: .nox/passed

@@ -7,7 +7,7 @@ inputs:
 runs:
   using: composite
   steps:
-    - uses: astral-sh/setup-uv@v6
+    - uses: astral-sh/setup-uv@v10.0.1
     - name: Install the software Vulkan driver and actionlint
       if: contains(inputs.session, 'vgf') || inputs.session == 'lint'
       shell: bash
