@@ -21,7 +21,7 @@ def boarding(repository):
         (["doc"], "0.1.1"),
         (["bugfix"], "0.1.1"),
         (["bugfix", "feature"], "0.2.0"),
-        (["breaking", "feature"], "1.0.0"),
+        (["breaking", "bugfix"], "0.2.0"),
     ],
 )
 def test_the_weightiest_fragment_sets_the_bump_of_its_package_alone(released, kinds, version):
@@ -32,7 +32,12 @@ def test_the_weightiest_fragment_sets_the_bump_of_its_package_alone(released, ki
 
 @pytest.mark.parametrize(
     ("old", "part", "new"),
-    [("1.2.3", "major", "2.0.0"), ("1.9.3", "minor", "1.10.0"), ("0.0.0", "patch", "0.1.0")],
+    [
+        ("1.2.3", "major", "2.0.0"),
+        ("0.3.1", "major", "0.4.0"),
+        ("1.9.3", "minor", "1.10.0"),
+        ("0.0.0", "patch", "0.1.0"),
+    ],
 )
 def test_a_bump_resets_the_lower_parts(old, part, new):
     assert str(bump(Version(old), {part})) == new

@@ -49,14 +49,17 @@ def make_plan(root: Path) -> Plan:
 
 
 def bump(version: Version, parts: set[str]) -> Version:
-    """Raise the most significant of `parts`. A first release is 0.1.0, whatever it holds."""
+    """Raise the most significant of `parts`. A first release is 0.1.0, whatever it holds.
+
+    Before 1.0.0 a breaking change raises the minor version, since 1.0.0 would promise stability.
+    """
     if not parts:
         return version
     if version == UNRELEASED:
         return Version("0.1.0")
-    if "major" in parts:
+    if "major" in parts and version.major:
         return Version(f"{version.major + 1}.0.0")
-    if "minor" in parts:
+    if parts & {"major", "minor"}:
         return Version(f"{version.major}.{version.minor + 1}.0")
     return Version(f"{version.major}.{version.minor}.{version.micro + 1}")
 
