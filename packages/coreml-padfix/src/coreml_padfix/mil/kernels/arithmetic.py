@@ -80,14 +80,6 @@ def layer_norm(
     return x if beta is None else x + beta.reshape(shape)
 
 
-def l2_norm(x: Tensor, epsilon: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().sum((-3, -2, -1), keepdim=True) + epsilon)
-
-
-def local_response_norm(x: Tensor, size: Tensor, alpha: Tensor, beta: Tensor, k: Tensor) -> Tensor:
-    return F.local_response_norm(x, int(size), float(alpha), float(beta), float(k))
-
-
 def gelu(x: Tensor, mode: str = "EXACT") -> Tensor:
     if mode == "SIGMOID_APPROXIMATION":
         return x * torch.sigmoid(1.702 * x)
@@ -144,7 +136,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "real_div": _binary(torch.true_divide),
     "round": _unary(torch.round),
     "cast": lambda x, dtype: x,
-    "clamped_relu": lambda x, alpha, beta: torch.where(x < 0, alpha * x, x).minimum(beta),
     "clip": lambda x, alpha, beta: x.clamp(alpha, beta),
     "elu": lambda x, alpha: F.elu(x, float(alpha)),
     "gelu": gelu,
@@ -154,7 +145,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "log": lambda x, epsilon: torch.log(x + epsilon),
     "prelu": lambda x, alpha: F.prelu(x, alpha),
     "rsqrt": lambda x, epsilon: torch.rsqrt(x + epsilon),
-    "scaled_tanh": lambda x, alpha, beta: alpha * torch.tanh(beta * x),
     "select": lambda cond, a, b: torch.where(cond.bool(), a, b),
     "sigmoid_hard": lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1),
     "softmax": lambda x, axis: x.softmax(int(axis)),
@@ -167,22 +157,17 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "cumsum": cumsum,
     "reduce_argmax": _arg_reduction(torch.argmax),
     "reduce_argmin": _arg_reduction(torch.argmin),
-    "reduce_l1_norm": _reduction(lambda x, **axes: x.abs().sum(**axes)),
     "reduce_l2_norm": _reduction(torch.linalg.vector_norm),
-    "reduce_log_sum": _reduction(lambda x, **axes: x.sum(**axes).log()),
     "reduce_log_sum_exp": _reduction(torch.logsumexp),
     "reduce_max": _reduction(torch.amax),
     "reduce_mean": _reduction(lambda x, **axes: x.float().mean(**axes)),
     "reduce_min": _reduction(torch.amin),
     "reduce_prod": _reduction(_product),
     "reduce_sum": _reduction(torch.sum),
-    "reduce_sum_square": _reduction(lambda x, **axes: x.square().sum(**axes)),
     "topk": topk,
     "batch_norm": batch_norm,
     "instance_norm": instance_norm,
-    "l2_norm": l2_norm,
     "layer_norm": layer_norm,
-    "local_response_norm": local_response_norm,
     "einsum": einsum,
     "linear": lambda x, weight, bias=None: F.linear(x, weight, bias),
     "matmul": matmul,

@@ -186,29 +186,12 @@ def band_part(x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
     return x if upper < 0 else x.tril(int(upper))
 
 
-def depth_to_space(x: Tensor, block_size: Tensor) -> Tensor:
-    blocks = x.unflatten(1, (int(block_size) ** 2, -1))
-    return F.pixel_shuffle(blocks.transpose(1, 2).flatten(1, 2), int(block_size))
-
-
-def space_to_depth(x: Tensor, block_size: Tensor) -> Tensor:
-    blocks: Tensor = F.pixel_unshuffle(x, int(block_size)).unflatten(1, (x.shape[1], -1))
-    return blocks.transpose(1, 2).flatten(1, 2)
-
-
-def sliding_windows(x: Tensor, axis: Tensor, size: Tensor, stride: Tensor) -> Tensor:
-    dim = int(axis) % x.dim()
-    return x.unfold(dim, int(size), int(stride)).movedim(-1, dim + 1)
-
-
 KERNELS: dict[str, Callable[..., Any]] = {
     "band_part": band_part,
     "concat": concat,
-    "depth_to_space": depth_to_space,
     "expand_dims": expand_dims,
     "fill": lambda shape, value: value.expand(shape.tolist()),
     "fill_like": lambda ref_tensor, value: value.expand_as(ref_tensor),
-    "flatten2d": lambda x, axis: x.reshape(x.shape[: int(axis)].numel(), -1),
     "gather": gather,
     "gather_along_axis": gather_along_axis,
     "gather_nd": gather_nd,
@@ -227,8 +210,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "slice_by_index": slice_by_index,
     "slice_by_size": slice_by_size,
     "slice_update": slice_update,
-    "sliding_windows": sliding_windows,
-    "space_to_depth": space_to_depth,
     "split": split,
     "squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
     "stack": lambda values, axis: torch.stack(values, int(axis)),

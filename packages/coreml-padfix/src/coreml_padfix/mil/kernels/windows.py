@@ -111,14 +111,10 @@ def avg_pool(
     return mean / pool(inside, kernel_sizes.tolist(), strides.tolist())
 
 
-def _resize(x: Tensor, height: int, width: int, mode: str, align: bool | None = None) -> Tensor:
-    planes = x.reshape(1, -1, *x.shape[-2:])
-    resized: Tensor = F.interpolate(planes, (height, width), mode=mode, align_corners=align)
-    return resized.reshape(*x.shape[:-2], height, width)
-
-
-def _scaled(x: Tensor, height: Tensor, width: Tensor) -> tuple[int, int]:
-    return int(x.shape[-2] * height), int(x.shape[-1] * width)
+def _upsample(x: Tensor, height: Tensor, width: Tensor, **options: Any) -> Tensor:
+    size = int(x.shape[-2] * height), int(x.shape[-1] * width)
+    resized: Tensor = F.interpolate(x.reshape(1, -1, *x.shape[-2:]), size, **options)
+    return resized.reshape(*x.shape[:-2], *size)
 
 
 def upsample_bilinear(
@@ -130,17 +126,8 @@ def upsample_bilinear(
 ) -> Tensor:
     if half_pixel_centers is not None and half_pixel_centers == align_corners:
         raise NotImplementedError("The MIL operator upsample_bilinear has a grid that torch lacks.")
-    size = _scaled(x, scale_factor_height, scale_factor_width)
-    return _resize(x, *size, "bilinear", bool(align_corners))
-
-
-def resize_bilinear(
-    x: Tensor, target_size_height: Tensor, target_size_width: Tensor, sampling_mode: str
-) -> Tensor:
-    if sampling_mode not in ("STRICT_ALIGN_CORNERS", "UNALIGN_CORNERS"):
-        raise NotImplementedError(f"The MIL operator resize_bilinear cannot use {sampling_mode}.")
-    align = sampling_mode == "STRICT_ALIGN_CORNERS"
-    return _resize(x, int(target_size_height), int(target_size_width), "bilinear", align)
+    factors = scale_factor_height, scale_factor_width
+    return _upsample(x, *factors, mode="bilinear", align_corners=bool(align_corners))
 
 
 def resample(
@@ -169,12 +156,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     ),
     "max_pool": max_pool,
     "resample": resample,
-    "resize_bilinear": resize_bilinear,
-    "resize_nearest_neighbor": lambda x, target_size_height, target_size_width: _resize(
-        x, int(target_size_height), int(target_size_width), "nearest"
-    ),
     "upsample_bilinear": upsample_bilinear,
-    "upsample_nearest_neighbor": lambda x, scale_factor_height, scale_factor_width: _resize(
-        x, *_scaled(x, scale_factor_height, scale_factor_width), "nearest"
+    "upsample_nearest_neighbor": lambda x, scale_factor_height, scale_factor_width: _upsample(
+        x, scale_factor_height, scale_factor_width, mode="nearest"
     ),
 }
