@@ -1,5 +1,6 @@
 """Lower a model with the real converter, and run the result in the best way that the host has."""
 
+import functools
 import operator
 import sys
 import traceback
@@ -58,6 +59,10 @@ class Lowered:
     def __post_init__(self):
         programs = {name: self.edge.exported_program(name) for name in self.edge.methods}
         self.modules = {name: program.module() for name, program in programs.items()}
+        for module in self.modules.values():  # They share their buffers with the model.
+            for name, buffer in list(module.named_buffers()):
+                owner, _, attribute = name.rpartition(".")
+                setattr(module.get_submodule(owner), attribute, buffer.clone())
         calls = [
             node.target
             for p in programs.values()
@@ -69,6 +74,11 @@ class Lowered:
         self.delegates = calls.count(executorch_call_delegate)
         self.program = self.edge.to_executorch()
         self.pte = self.program.buffer
+        # Both keep their state from one run to the next.
+        self._mil = functools.cache(lambda method: mil.delegates(self.pte, method))
+        self._loaded = functools.cache(
+            lambda method: Runtime.get().load_program(self.pte).load_method(method)
+        )
 
     @property
     def mil_operators(self):
@@ -83,9 +93,9 @@ class Lowered:
         """On macOS, and without delegates, the runtime. Otherwise the graph around the MIL."""
         inputs = x if isinstance(x, tuple) else (x,)
         if sys.platform == "darwin" or not self.delegates:
-            outputs = Runtime.get().load_program(self.pte).load_method(method).execute(inputs)
+            outputs = self._loaded(method).execute(inputs)
             return [output.clone() for output in outputs]
-        outputs = _WithMil(self.modules[method], mil.delegates(self.pte, method)).run(*inputs)
+        outputs = _WithMil(self.modules[method], self._mil(method)).run(*inputs)
         return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
 
     def assert_matches(self, model, x, *, tolerance=2e-3, method="forward"):

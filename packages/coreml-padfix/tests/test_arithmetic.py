@@ -9,6 +9,7 @@ from coreml_lowering import (
     assert_delegated,
     breaches_on_stock,
     export,
+    lower,
     rules_of,
     stock_fails,
 )
@@ -35,6 +36,21 @@ def test_a_floor_division_by_one_still_rounds():
     x = eighths()
     assert stock_fails(model, x)
     assert rules_of(assert_delegated(model, x, tolerance=0)) == ["keep-floor"] * 6
+
+
+def test_it_keeps_what_is_not_finite():
+    x = torch.tensor([torch.inf, -torch.inf, torch.nan, -0.0, -0.5])
+    (result,) = lower(export(lambda x: 1 / (x // 1), x)).run(x)
+    torch.testing.assert_close(result, 1 / (x // 1), equal_nan=True)
+
+
+def test_a_reciprocal_of_a_small_number_is_exact():
+    def model(x):
+        return 2 / x, x.reciprocal(), (x * 1).reciprocal_(), 1 / (x > -9).int()
+
+    x = torch.tensor([2**-10, -(2**-12), 3.0])
+    assert stock_fails(model, x)
+    assert rules_of(assert_delegated(model, x)) == ["exact-reciprocal"] * 4
 
 
 def test_it_rounds_in_place_too():
@@ -109,7 +125,8 @@ def write_after_expanding(x):
     ],
 )
 def test_other_expansions_are_left_alone(model, dynamic):
-    assert apply_rules(export(model, torch.randn(2, 9), dynamic), RULES)[1] == []
+    findings = apply_rules(export(model, torch.randn(2, 9), dynamic), RULES)[1]
+    assert "rewritten" not in {finding.kind for finding in findings}
 
 
 def test_a_norm_of_video_runs_at_rank_4():

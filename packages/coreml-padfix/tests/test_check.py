@@ -61,6 +61,7 @@ def test_it_finds_what_stock_gets_wrong(model, shape, rule):
     ("model", "shape", "breach"),
     [
         (nn.MaxPool1d(1, 2, ceil_mode=True), (1, 1, 4), ("output-shape", "violation")),
+        (lambda x: x.argmax(1).to(torch.int8), (2, 4), ("argument-type", "violation")),
         (lambda x: x[:0].relu(), (2, 4), ("empty-tensor", "notice")),
     ],
 )

@@ -5,7 +5,17 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from coreml_lowering import IOS18, Model, assert_as_on_stock, checked, export, lower, specs
+from coreml_lowering import (
+    FP32,
+    IOS18,
+    Model,
+    assert_as_on_stock,
+    checked,
+    export,
+    lower,
+    specs,
+    stock_fails,
+)
 from executorch.exir import to_edge
 from torch import nn
 
@@ -48,6 +58,16 @@ def test_a_refused_pad_is_an_error_when_the_full_graph_is_asked_for():
         lower(program, CoreMLPartitioner(lower_full_graph=True))
 
 
+def test_the_full_graph_does_not_need_an_optional_rule():
+    def model(x):
+        y = x + 1
+        y.view(2, 1, 1, 2, 1, 2).view(4, 2).mul_(2)
+        return y
+
+    lowered = lower(export(model, torch.randn(2, 4)), CoreMLPartitioner(lower_full_graph=True))
+    assert [(f.rule, f.kind) for f in lowered.findings] == [("join-reshapes", "refused")]
+
+
 def test_a_legal_pad_stays_native_beside_a_refused_one():
     def model(x):
         deep = F.pad(x.relu().view(1, 2, 2, 2, 2, 4).sin(), (1, 1)).sin()
@@ -69,7 +89,7 @@ def test_a_legal_pad_stays_native_beside_a_refused_one():
     ],
 )
 def test_no_piece_of_a_refused_pad_reaches_a_delegate(model, x):
-    with pytest.warns(UserWarning, match="runs on the CPU"):
+    with pytest.warns(UserWarning, match="stays off Core ML"):
         lowered = lower(export(model, x))
     assert lowered.delegates == 0
     lowered.assert_matches(model, x, tolerance=0)
@@ -83,6 +103,34 @@ def test_no_empty_tensor_enters_or_leaves_a_delegate():
     with pytest.warns(UserWarning, match="no empty tensors"):
         lowered = lower(export(model, x))
     assert sorted(lowered.mil_operators) == ["relu", "sin"]
+    lowered.assert_matches(model, x)
+
+
+def test_no_delegate_gives_int8():
+    model = Model(lambda x, conv: conv(x).argmax(1).to(torch.int8), nn.Conv2d(3, 5, 1))
+    x = torch.randn(1, 3, 4, 4)
+    lowered = lower(export(model, x), **FP32)
+    assert lowered.on_cpu == ["dim_order_ops._to_dim_order_copy.default"]
+    assert lowered.mil_operators == ["conv", "reduce_argmax"]
+    lowered.assert_matches(model, x)
+
+
+@pytest.mark.parametrize(
+    ("pool", "reason"),
+    [
+        (lambda x: F.max_pool2d(x, 3, 2, return_indices=True), "gives no indices"),
+        (lambda x: F.max_pool1d(x[0], 2, return_indices=True), "gives no indices"),
+        (lambda x: F.max_pool2d(x, 2, 1, dilation=2), "has no dilation"),
+    ],
+)
+def test_a_pooling_that_core_ml_lacks_stays_off_it_alone(pool, reason):
+    model = Model(lambda x, conv: pool(F.max_pool2d(conv(x), 2, 1)), nn.Conv2d(3, 2, 1))
+    x = torch.randn(1, 3, 7, 7)
+    assert stock_fails(model, x)
+    with pytest.warns(UserWarning, match=reason):
+        lowered = lower(export(model, x), **FP32)
+    assert len(lowered.of_kind("refused")) == 1
+    assert {"conv", "max_pool"} <= set(lowered.mil_operators)
     lowered.assert_matches(model, x)
 
 
@@ -166,8 +214,8 @@ def test_findings_cover_every_method_of_a_call_of_to_backend():
     program = export(lambda x: F.pad(x, (1, 1)), torch.arange(4))
     other = export(lambda x: F.pad(x, (1, 1)), torch.rand(RANK_6))
     partitioner = CoreMLPartitioner()
-    with pytest.warns(UserWarning, match="runs on the CPU"):
+    with pytest.warns(UserWarning, match="stays off Core ML"):
         assert len(to_backend({"a": program, "b": other}, partitioner).findings) == 2
     # to_backend does not say where a model starts, so the next one's findings are added.
-    with pytest.warns(UserWarning, match="runs on the CPU"):
+    with pytest.warns(UserWarning, match="stays off Core ML"):
         assert len(to_backend(program, partitioner).findings) == 3

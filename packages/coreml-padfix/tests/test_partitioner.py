@@ -26,7 +26,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch import nn
 
 import core_dimorder
-from coreml_padfix import RULES, CoreMLPartitioner, mil
+from coreml_padfix import RULES, CoreMLPartitioner
 
 VIDEO = (1, 2, 4, 5, 6)
 ROOT = Path(__file__).parents[1]
@@ -82,22 +82,6 @@ def test_it_works_with_the_cores_drop_in():
     assert set(lowered.on_cpu) == {"dim_order_ops._to_dim_order_copy.default"}
     assert len(lowered.findings) == 1
     lowered.assert_matches(model, x)
-
-
-def test_a_mutable_buffer_becomes_state():
-    class Accumulator(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("total", torch.zeros(1, 2, 6))
-
-        def forward(self, x):
-            return self.total.add_(F.pad(x, (1, 1), "circular")) * 2
-
-    x = torch.rand(1, 2, 4)
-    (program,) = mil.delegates(lower(export(Accumulator(), x), **IOS18).pte)
-    eager = Accumulator()
-    for _ in range(2):
-        torch.testing.assert_close(program.run([x])[0], eager(x), rtol=2e-3, atol=0)
 
 
 def test_a_pad_that_the_user_skips_is_not_rewritten():

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from coreml_lowering import IOS18, assert_delegated, export, lower_on_stock, stock_fails
 
 from core_dimorder import apply_rules
+from core_dimorder.graph import arguments, rank
 from coreml_padfix import RULES
 from coreml_padfix.rules.views import diagonal, unfolded, unshuffled
 
@@ -22,6 +23,16 @@ def test_the_forms_equal_pytorch():
         assert torch.equal(diagonal(x, offset, *axes), x.diagonal(offset, *axes))
     for factor in (1, 2, 3):
         assert torch.equal(unshuffled(x, factor), F.pixel_unshuffle(x, factor))
+
+
+@pytest.mark.parametrize("view", [lambda x: x.unfold(3, 5, 2), lambda x: x.diagonal(1, 2, 3)])
+def test_no_slice_starts_inside_the_last_axis(view):
+    """On the Neural Engine of M1 and M2 chips, such a slice overflows above 4,094."""
+    program, _ = apply_rules(export(view, torch.randn(IMAGE)), RULES)
+    slices = program.graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor)
+    starts = [arguments(n)["start"] for n in slices if arguments(n)["dim"] in (-1, rank(n) - 1)]
+    assert starts
+    assert not any(starts)
 
 
 def test_pixel_unshuffle_is_spelled_out_only_before_ios_16():
@@ -63,7 +74,8 @@ def test_a_view_that_is_written_to_is_left_alone():
         y.diagonal().mul_(2)
         return y
 
-    assert apply_rules(export(model, torch.randn(4, 4)), RULES)[1] == []
+    (finding,) = apply_rules(export(model, torch.randn(4, 4)), RULES)[1]
+    assert (finding.kind, "written in place" in finding.reason) == ("refused", True)
 
 
 def test_long_windows_take_few_operators():

@@ -3,20 +3,21 @@
 import operator
 from collections.abc import Iterable
 
+import coremltools as ct
 import torch
+from executorch.backends.apple.coreml.compiler import CoreMLBackend
+from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
-from core_dimorder import Context, Finding, Refusal
+from core_dimorder import Context, Finding, Refusal, Rewrite
 from core_dimorder.graph import is_tensor, operator_of, rank, reachable
-from core_dimorder.movement import Pad
 from coreml_padfix._upstream import LAYOUT_CLONE
-from coreml_padfix.limits import BYTES, MAX_RANK, has_type, is_empty
+from coreml_padfix.limits import ARGUMENT_TYPES, BYTES, MAX_RANK, is_empty
 from coreml_padfix.rules import FOR_LEGALITY
-from coreml_padfix.rules.repair import Repair
 from coreml_padfix.rules.sizes import is_number
 
 aten = torch.ops.aten
@@ -45,8 +46,8 @@ def why_gated(node: Node, context: Context) -> str | None:
         match rule.check(node, context) if rule.matches(node) else None:
             case Refusal(reason):
                 return reason
-            case Repair(cause=cause):
-                return f"{Pad.of(node) or ''} runs on the CPU: {cause}. {_REMEDY}".lstrip()
+            case Rewrite(reason):
+                return f"stays off Core ML, for lack of a rewrite ({reason}). {_REMEDY}"
     return None
 
 
@@ -62,6 +63,17 @@ def with_followers(program: ExportedProgram, on_the_cpu: Iterable[Node]) -> set[
     return set(reachable(on_the_cpu, tied_to))
 
 
+def why_no_state(dtype: torch.dtype, specs: list[CompileSpec]) -> str | None:
+    """Why a buffer of `dtype` that the model writes cannot be a state of Core ML's."""
+    target = CoreMLBackend.min_deployment_target_from_compile_specs(specs)
+    if target is None or target < ct.target.iOS18:
+        return "Core ML has states only from iOS 18"
+    precision = CoreMLBackend.model_compute_precision_from_compile_specs(specs)
+    if dtype == torch.float16 or (dtype.is_floating_point and precision == ct.precision.FLOAT16):
+        return None
+    return f"Core ML's states are fp16, which would round this {dtype}"
+
+
 def ends(program: ExportedProgram) -> set[Node]:
     """The program's inputs, and those of its outputs that no delegate can return."""
     # Weights go into the delegate as constants, so the limits on inputs do not apply to them.
@@ -74,7 +86,7 @@ def ends(program: ExportedProgram) -> set[Node]:
 def _can_leave(node: Node) -> bool:
     value = node.meta.get("val")
     if isinstance(value, Tensor):
-        return value.dim() <= MAX_RANK and has_type(value.dtype) and not is_empty(value)
+        return value.dim() <= MAX_RANK and value.dtype in ARGUMENT_TYPES and not is_empty(value)
     return not is_number(node)
 
 

@@ -13,11 +13,16 @@ MAX_RANK = 5
 NATIVE_AXES = 2
 # coremltools cannot declare an input of these types.
 BYTES = (torch.int8, torch.uint8)
+# What ExecuTorch's runtime can hand to Core ML or take from it. int8 is not among them.
+ARGUMENT_TYPES = (
+    *(torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.float32, torch.float64),
+)
 
 
 def has_type(dtype: torch.dtype) -> bool:
     """Whether coremltools converts tensors of `dtype`. It narrows those of 64 bits."""
-    return not dtype.is_floating_point or dtype in (torch.float16, torch.float32, torch.float64)
+    return not dtype.is_floating_point or dtype in ARGUMENT_TYPES
 
 
 def is_empty(value: object) -> bool:

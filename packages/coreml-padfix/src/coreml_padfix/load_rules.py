@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from executorch.exir import schema
+from executorch.exir.tensor import get_scalar_type
 
 from core_dimorder import Finding
-from coreml_padfix.limits import MAX_RANK, NATIVE_AXES, widest
+from coreml_padfix.limits import ARGUMENT_TYPES, MAX_RANK, NATIVE_AXES, widest
 from coreml_padfix.mil import proto
 from coreml_padfix.mil.pte import (
     DelegateCall,
@@ -92,6 +93,9 @@ def _arguments(call: DelegateCall) -> Iterator[tuple[str, _Breach]]:
         if not isinstance(argument, schema.Tensor):
             reason = f"argument {position} is a number: the Core ML runtime passes only tensors"
             yield "delegate", _Breach("tensor-arguments", reason)
+        elif (dtype := get_scalar_type(argument.scalar_type)) not in ARGUMENT_TYPES:
+            reason = f"argument {position} is of {dtype}: the Core ML runtime has no such type"
+            yield "delegate", _Breach("argument-type", reason)
 
 
 def _outputs(call: DelegateCall, package: Package) -> Iterator[tuple[str, _Breach]]:

@@ -14,18 +14,19 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from core_dimorder import Context, Finding, RulePartitioner, require_hooks
-from core_dimorder.graph import is_tensor, operator_of
+from core_dimorder.graph import dtype, is_tensor, operator_of
 from core_dimorder.movement import MODES, Pad
 from coreml_padfix import gate
 from coreml_padfix._upstream import OpOverload, StockSupport
 from coreml_padfix.pipeline import safe_specs
 from coreml_padfix.prepare import bound_for_cpu, is_skipped, prepare
 from coreml_padfix.rules import RULES
-from coreml_padfix.rules.padding import on_cpu
+from coreml_padfix.rules.repair import kept_out
 from coreml_padfix.rules.sizes import python_function
 
+_TAG = "delegation_tag"
 _TIED = (
-    "it shares with the CPU a value that a delegate cannot take or return, "
+    "it takes or gives a value that cannot enter or leave a delegate, "
     "such as a number, a byte tensor, an empty one, or one of a computed size"
 )
 
@@ -34,7 +35,7 @@ class CoreMLPartitioner(RulePartitioner, stock.CoreMLPartitioner):  # type: igno
     """ExecuTorch's `CoreMLPartitioner`, with the same arguments, for which every pad is legal.
 
     It also takes `rules=`, your own rules, which run before the package's. `findings` tells what
-    happened to the latest model. A pad that cannot be made legal runs on the CPU and gives a
+    happened to the latest model. An operator that cannot be made legal stays off Core ML with a
     warning, or with `lower_full_graph=True` raises NotImplementedError, as stock does.
     """
 
@@ -71,15 +72,27 @@ class CoreMLPartitioner(RulePartitioner, stock.CoreMLPartitioner):  # type: igno
         for key, nodes in enumerate(partitions):
             tag = f"tag{key}"
             for node in nodes:
-                node.meta["delegation_tag"] = tag
+                node.meta[_TAG] = tag
             specs, findings = safe_specs(nodes, self.delegation_spec.compile_specs)
             tags[tag] = DelegationSpec(self.delegation_spec.backend_id, specs)
             self.report(findings)
         if self.take_over_constant_data:
             tag_constant_data(program)
         if self.take_over_mutable_buffer:
-            tag_mutated_buffer(program)
+            self._take_over_state(program)
         return PartitionResult(tagged_exported_program=program, partition_tags=tags)
+
+    def _take_over_state(self, program: ExportedProgram) -> None:
+        """Stock's choice of buffers, less those that Core ML would get wrong."""
+        tag_mutated_buffer(program)
+        signature, specs = program.graph_signature, self.delegation_spec.compile_specs
+        for node in program.graph.find_nodes(op="placeholder"):
+            name = signature.inputs_to_buffers.get(node.name)
+            is_state = name in signature.buffers_to_mutate.values() and _TAG in node.meta
+            if is_state and (why := gate.why_no_state(dtype(node), specs)):
+                del node.meta[_TAG]
+                reason = kept_out(node, f"{why}. ExecuTorch holds the buffer {name}")
+                self.report([Finding.at(node, rule="gate", kind="notice", reason=reason)])
 
     def _supported(self, program: ExportedProgram) -> set[Node]:
         skipped, context = self.skip_ops_for_coreml_delegation, Context.of(program)
@@ -110,16 +123,15 @@ class CoreMLPartitioner(RulePartitioner, stock.CoreMLPartitioner):  # type: igno
                 f"{gate.refusal(stranded, reason)}. Export with "
                 "static shapes, or replace the operators that Core ML does not support."
             )
-        pads = [pad for node in nodes if (pad := Pad.of(node))]
-        self.report(gate.refusal(pad.node, on_cpu(pad, _TIED)) for pad in pads)
-        others = [node for node in nodes if is_tensor(node) and not Pad.of(node)]
-        reason = f"runs on the CPU: {_TIED}"
-        self.report(Finding.at(node, rule="gate", kind="notice", reason=reason) for node in others)
+        for node in filter(is_tensor, nodes):
+            kind: Any = "refused" if Pad.of(node) else "notice"
+            self.report([Finding.at(node, rule="gate", kind=kind, reason=kept_out(node, _TIED))])
 
     def report(self, findings: Iterable[Finding]) -> None:
+        optional = {rule.name for rule in self.rules if rule.is_optional}
         for finding in findings:
             super().report([finding])
-            if finding.kind != "refused":
+            if finding.kind != "refused" or finding.rule in optional:
                 continue
             if self.lower_full_graph:
                 raise NotImplementedError(f"lower_full_graph=True, but:\n{finding}")

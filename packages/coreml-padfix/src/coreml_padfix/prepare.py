@@ -1,6 +1,7 @@
 """Rewrite an ATen program for Core ML, before ExecuTorch decomposes it."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +14,9 @@ from core_dimorder.movement import Pad
 from coreml_padfix import gate
 from coreml_padfix.decompositions import with_portable_kernels
 from coreml_padfix.rules.division import IN_PLACE
-from coreml_padfix.rules.padding import on_cpu, why_refused
+from coreml_padfix.rules.padding import why_refused
+from coreml_padfix.rules.pooling import why_unpoolable
+from coreml_padfix.rules.repair import kept_out
 from coreml_padfix.rules.sizes import exact_sizes, python_function
 
 aten = torch.ops.aten
@@ -30,7 +33,7 @@ def prepare(
         # This also inlines autocast and no_grad regions. Only control flow keeps its subgraphs.
         program = program.run_decompositions({})
     in_control_flow = [
-        gate.refusal(node, on_cpu(pad, "Core ML's partitioner does not enter control flow"))
+        gate.refusal(node, kept_out(node, "Core ML's partitioner does not enter control flow"))
         for node in _in_subgraphs(program)
         if (pad := Pad.of(node)) and not why_refused(pad)
     ]
@@ -63,7 +66,7 @@ def _without(rule: Rule, skipped: Collection[str]) -> Rule:
     def check(node: Node, context: Context) -> Rewrite | Refusal | None:
         return None if is_skipped(node.target, names) else rule.check(node, context)
 
-    return Rule(rule.name, rule.operators, check)
+    return replace(rule, check=check)
 
 
 def _reads_a_divided_size(node: Node) -> bool:
@@ -76,7 +79,7 @@ def _reads_a_divided_size(node: Node) -> bool:
 def _with_cpu_kernels(program: ExportedProgram) -> ExportedProgram:
     """Neither `aten.pad` nor our own operators have kernels, so only the delegate may keep them."""
     for node in program.graph.nodes:
-        if (pad := Pad.of(node)) and why_refused(pad):
+        if ((pad := Pad.of(node)) and why_refused(pad)) or why_unpoolable(node):
             gate.pin(node)
     nodes = [node for node in bound_for_cpu(program) if Pad.of(node) or python_function(node)]
     for node in nodes:

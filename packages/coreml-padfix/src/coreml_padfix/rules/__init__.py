@@ -1,8 +1,9 @@
 """The rewrites that make a program legal and right on Core ML. At a node, the first one wins."""
 
+from core_dimorder import optional
 from core_dimorder.camera import Abilities, drop_monotonic, front_end_rules
 from coreml_padfix.rules.convolutions import pad_transposed, undilate_groups
-from coreml_padfix.rules.division import keep_floor
+from coreml_padfix.rules.division import exact_reciprocal, keep_floor
 from coreml_padfix.rules.expansion import fix_repetitions
 from coreml_padfix.rules.high_rank import join_reshapes, merge_axes
 from coreml_padfix.rules.norms import flatten_group_norm, flatten_norm, use_statistics
@@ -15,12 +16,12 @@ from coreml_padfix.rules.views import batch_shuffle, spell_out_unshuffle, spell_
 
 #: The gate asks these about the final graph too.
 FOR_LEGALITY = (
-    *(exact_amounts, merge_axes, join_reshapes, decompose_pad),
+    *(exact_amounts, merge_axes, decompose_pad, use_statistics, flatten_group_norm),
     *(expand_pooling, batch_windows, exact_pooling, pad_transposed, undilate_groups),
-    *(use_statistics, flatten_group_norm, flatten_norm),
-    *(keep_floor, widen_product, fix_repetitions),
+    *(keep_floor, exact_reciprocal, widen_product),
 )
 RULES = (
-    *(*front_end_rules(Abilities("fp16", slices_bytes=True)), drop_monotonic),
-    *(batch_shuffle, spell_out_unshuffle, spell_out_view, *FOR_LEGALITY),
+    *optional(*front_end_rules(Abilities("fp16", slices_bytes=True)), drop_monotonic),
+    *(batch_shuffle, spell_out_unshuffle, *FOR_LEGALITY),
+    *optional(spell_out_view, join_reshapes, flatten_norm, fix_repetitions),
 )

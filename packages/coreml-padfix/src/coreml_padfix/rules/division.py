@@ -1,7 +1,8 @@
-"""Keep the rounding of a float that is divided by one.
+"""Divisions that coremltools gets wrong.
 
-x // 1  ->  floor(x / 1)
+x // 1  ->  floor(x / 1) - (x - x)
 x % 1   ->  x - floor(x / 1) * 1
+1 / x   ->  a division, in place of `reciprocal`
 
 coremltools' `noop_elimination` takes `floor_div(x, 1)` for `x`, so the remainder comes out as 0.
 """
@@ -25,16 +26,17 @@ _WITH_MODE = (
 # A rule cannot replace these, so a program that has one is made functional first.
 IN_PLACE = (
     *(aten.remainder_.Scalar, aten.remainder_.Tensor, aten.div_.Tensor_mode, aten.div_.Scalar_mode),
-    *(aten.floor_divide_.Scalar, aten.floor_divide_.Tensor),
+    *(aten.floor_divide_.Scalar, aten.floor_divide_.Tensor, aten.reciprocal_.default),
 )
 
 
-def _quotient(x: Tensor, one: Any) -> Tensor:
-    return torch.floor(x / one)
+def _quotient(x: Tensor, one: Any) -> Any:
+    # PyTorch's floor division of an infinity is NaN. For any other value this subtracts zero.
+    return torch.floor(x / one) - (x - x)
 
 
 def _remainder(x: Tensor, one: Any) -> Any:
-    return x - _quotient(x, one) * one
+    return x - torch.floor(x / one) * one
 
 
 def _is_one(divisor: object, context: Context) -> bool:
@@ -58,3 +60,10 @@ def keep_floor(node: Node, context: Context) -> Rewrite | None:
     form = _remainder if name_of(node) == "remainder" else _quotient
     cause = "coremltools deletes a floor division by one, and with it the rounding"
     return repair(node, "rewritten with floor", cause, partial(form, x, divisor))
+
+
+@rule("exact-reciprocal", aten.reciprocal.default)
+def exact_reciprocal(node: Node, context: Context, *, x: Node) -> Rewrite | None:
+    form = partial(lambda divisor: torch.div(divisor.new_ones(()), divisor), x)
+    cause = "coremltools adds 0.0001 to the divisor of a reciprocal"
+    return None if dtype(x).is_complex else repair(node, "rewritten as a division", cause, form)

@@ -21,8 +21,7 @@ _REASON = "rewritten with fixed repetitions: Core ML can crash on those that it 
 
 @rule("fix-repetitions", aten.expand, aten.expand_copy, aten.expand_as, aten.broadcast_to)
 def fix_repetitions(node: Node, context: Context, *, x: Node) -> Rewrite | None:
-    # A write to the operand shows in an expanded view, and would not in a copy.
-    if is_static(node) or context.is_written(node):
+    if is_static(node):
         return None
     sizes = (1,) * (rank(node) - rank(x)) + shape(x)
     repeats = [

@@ -91,8 +91,6 @@ def join_reshapes(node: Node, context: Context, *, x: Node) -> Rewrite | None:
         source = operand(source)
     if source is x or max(rank(source), rank(node)) > MAX_RANK:
         return None
-    if context.is_written(node) or context.is_written(source):
-        return None
     if not is_static(node) and node.target not in _RESHAPES:
         return None
     sizes = shape(node) if is_static(node) else node.args[1]

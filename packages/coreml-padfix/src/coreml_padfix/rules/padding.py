@@ -12,7 +12,7 @@ from core_dimorder import Context, Refusal, Rewrite, rule
 from core_dimorder.movement import MODES, Pad
 from coreml_padfix.decompositions import decompose
 from coreml_padfix.rules.obstacles import why_not_native, why_unholdable
-from coreml_padfix.rules.repair import repair
+from coreml_padfix.rules.repair import kept_out, repair
 from coreml_padfix.rules.sizes import why_not_computable
 
 
@@ -21,16 +21,12 @@ def why_refused(pad: Pad) -> str | None:
     return why_unholdable(pad) or why_not_computable(pad)
 
 
-def on_cpu(pad: Pad, obstacle: str) -> str:
-    return f"{pad} runs on the CPU: {obstacle}"
-
-
 @rule("decompose-pad", *MODES)
 def decompose_pad(node: Node, context: Context) -> Rewrite | Refusal | None:
     pad = Pad.of(node)
     assert pad is not None
     if obstacle := why_refused(pad):
-        return Refusal(on_cpu(pad, obstacle))
+        return Refusal(kept_out(node, obstacle))
     if (cause := why_not_native(pad)) is None:
         return None
     form = "as a gather" if pad.is_symbolic else "with slices and concats"

@@ -19,9 +19,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder import Context, Rewrite, rule
-from core_dimorder.graph import arguments, dtype, operand, operator_of, shape
-from coreml_padfix.rules.repair import repair
+from core_dimorder import Context, Refusal, Rewrite, rule
+from core_dimorder.graph import arguments, dtype, is_tensor, operand, operator_of, shape
+from coreml_padfix.rules.repair import kept_out, repair
 from coreml_padfix.rules.shorthands import POOLS
 
 
@@ -114,15 +114,23 @@ def _cause(named: dict[str, Any], axes: Sequence[Axis]) -> str | None:
     return None
 
 
+def why_unpoolable(node: Node) -> str | None:
+    """Why `node` is a pooling that Core ML does not have in any form, or None."""
+    if operator_of(node) not in POOLS:
+        return None
+    if any(step > 1 for step in arguments(node).get("dilation", ())):
+        return "Core ML's pooling has no dilation"
+    if not is_tensor(node) and any(item.args[1] == 1 and item.users for item in node.users):
+        return "Core ML's pooling gives no indices"
+    return None
+
+
 @rule("exact-pooling", *POOLS)
-def exact_pooling(node: Node, context: Context, *, x: Any) -> Rewrite | None:
+def exact_pooling(node: Node, context: Context, *, x: Any) -> Rewrite | Refusal | None:
     pool, named = operator_of(node), arguments(node)
-    # Core ML has neither of these poolings, and the forms above would change their results.
-    is_dilated = any(step > 1 for step in named.get("dilation", ()))
-    gives_indices = isinstance(node.meta["val"], list | tuple) and any(
-        item.args[1] == 1 and item.users for item in node.users
-    )
-    if is_dilated or gives_indices or not dtype(x).is_floating_point:
+    if obstacle := why_unpoolable(node):
+        return Refusal(kept_out(node, obstacle))
+    if not dtype(x).is_floating_point:
         return None
     if (cause := _cause(named, axes := _axes(node))) is None:
         return None

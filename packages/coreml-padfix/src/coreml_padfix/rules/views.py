@@ -48,11 +48,11 @@ def _joined(blocks: Tensor, span: int) -> Tensor:
 
 
 def diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
-    rows, columns = x.shape[first], x.shape[second]
-    count = min(rows, columns - offset) if offset >= 0 else min(rows + offset, columns)
-    start = offset if offset >= 0 else -offset * columns
-    flat = x.movedim((first, second), (-2, -1)).flatten(-2)
-    return flat[..., start : start + (count - 1) * (columns + 1) + 1 : columns + 1]
+    """The offset is one of rows: along the last axis, some Neural Engines overflow at 4,094."""
+    axes = (second, first) if offset > 0 else (first, second)
+    matrix = x.movedim(axes, (-2, -1))[..., abs(offset) :, :]
+    rows, columns = matrix.shape[-2:]
+    return matrix.flatten(-2)[..., : (min(rows, columns) - 1) * (columns + 1) + 1 : columns + 1]
 
 
 @rule("spell-out-unshuffle", aten.pixel_unshuffle.default)
@@ -80,9 +80,7 @@ def spell_out_view(node: Node, context: Context, *, x: Any, dimension: Any) -> R
     form, axes = (diagonal, numbers[1:] or [0, 1]) if dimension is None else (unfolded, [dimension])
     if not len(axes) <= rank(x) <= MAX_RANK or rank(node) > MAX_RANK or is_empty(node.meta["val"]):
         return None
-    is_fixed = all(isinstance(n, int) for n in (*numbers, *(shape(x)[axis] for axis in axes)))
-    # A write to a view would not reach its copy.
-    if not is_fixed or context.is_written(node, after=node):
+    if not all(isinstance(n, int) for n in (*numbers, *(shape(x)[axis] for axis in axes))):
         return None
     reason = "rewritten with reshapes and slices: coremltools cannot convert it"
     return Rewrite(reason, {node: partial(form, x, *numbers)})
