@@ -15,7 +15,8 @@ from coreml_padfix.mil import proto
 from coreml_padfix.mil.kernels import KERNELS
 from coreml_padfix.mil.pte import DelegateCall, delegate_calls
 
-Observer = Callable[[Any, list[Tensor]], None]
+# These change no value. Nor does `batch_dims` of 0, and any other gives a shape that is refused.
+_HINTS = {"name", "validate_indices", "sort", "output_indices_dtype", "batch_dims"}
 
 
 def delegates(pte_bytes: bytes, method: str = "forward") -> list["MilProgram"]:
@@ -41,11 +42,12 @@ class MilProgram:
         self._results = call.arguments[len(self._package.inputs) :]
         self._types = {named.name: named.type for named in self._package.function.inputs}
         self._states = {
-            name: torch.zeros(proto.shape_of(declared), dtype=proto.dtype_of(declared))  # type: ignore[arg-type]
+            name: torch.zeros(proto.shape_of(declared), dtype=proto.dtype_of(declared))
             for name, declared in self._types.items()
             if declared.HasField("stateType")
         }
         self._constants: dict[str, Any] = {}
+        self._latest_shapes: dict[str, Any] = {}
 
     @property
     def operators(self) -> int:
@@ -71,7 +73,7 @@ class MilProgram:
         Raises NotImplementedError for an operator that cannot be evaluated, and ValueError for a
         result whose shape is not the one that the MIL or the `.pte` declares.
         """
-        outputs = self._run(inputs, self._states, lambda operation, results: None)
+        outputs = self._run(inputs, self._states)
         return [_as_returned(*pair) for pair in zip(outputs, self._results, strict=True)]
 
     @functools.cached_property
@@ -90,30 +92,22 @@ class MilProgram:
         ]
 
     def _default_shapes(self) -> dict[str, Any]:
-        shapes: dict[str, Any] = {}
-
-        def record(operation: Any, results: list[Tensor]) -> None:
-            for output, result in zip(operation.outputs, results, strict=True):
-                shapes[output.name] = result.shape
-
         features = {feature.name: feature.type for feature in self._package.description.input}
         inputs = [
             torch.zeros([max(size, 1) for size in features[name].multiArrayType.shape])
             for name in self._package.inputs
         ]
-        self._run(inputs, {name: state.clone() for name, state in self._states.items()}, record)
-        return shapes
+        self._run(inputs, {name: state.clone() for name, state in self._states.items()})
+        return self._latest_shapes
 
-    def _run(
-        self, inputs: Sequence[Tensor], states: dict[str, Tensor], observe: Observer
-    ) -> list[Tensor]:
+    def _run(self, inputs: Sequence[Tensor], states: dict[str, Tensor]) -> list[Tensor]:
         names = self._package.inputs
         if len(inputs) != len(names):
             raise ValueError(f"The delegate takes {len(names)} inputs, and got {len(inputs)}.")
         scope = {name: self._accept(name, x) for name, x in zip(names, inputs, strict=True)}
-        block = self._package.block
+        block, self._latest_shapes = self._package.block, {}
         with torch.no_grad():
-            results = self._run_block(block, scope | states, observe)
+            results = self._run_block(block, scope | states)
         by_name = dict(zip(block.outputs, results, strict=True))
         return [by_name[name] for name in self._package.outputs]
 
@@ -125,29 +119,26 @@ class MilProgram:
         accepted: Tensor = tensor.to(proto.dtype_of(self._types[name]))
         return accepted.contiguous()
 
-    def _run_block(self, block: Any, outer: dict[str, Any], observe: Observer) -> list[Tensor]:
+    def _run_block(self, block: Any, outer: dict[str, Any]) -> list[Tensor]:
         scope = dict(outer)
         last_uses = _last_uses(block)
         for position, operation in enumerate(block.operations):
             names = [output.name for output in operation.outputs]
             if proto.is_constant(operation):
                 if names[0] not in self._constants:
-                    self._constants[names[0]] = self._evaluate(operation, scope, observe)
+                    self._constants[names[0]] = self._evaluate(operation, scope)
                 results = self._constants[names[0]]
             else:
-                results = self._evaluate(operation, scope, observe)
-                observe(operation, results)
+                results = self._evaluate(operation, scope)
+                self._latest_shapes.update(zip(names, (r.shape for r in results), strict=True))
             scope.update(zip(names, results, strict=True))
             for name in last_uses.get(position, ()):
                 del scope[name]
         return [scope[name] for name in block.outputs]
 
-    def _evaluate(self, operation: Any, scope: dict[str, Any], observe: Observer) -> list[Any]:
-        arguments: dict[str, Any] = {
-            name: proto.decode(value, self._package)
-            for name, value in operation.attributes.items()
-            if name != "name"
-        }
+    def _evaluate(self, operation: Any, scope: dict[str, Any]) -> list[Any]:
+        attributes = operation.attributes.items()
+        arguments: dict[str, Any] = {n: proto.decode(v, self._package) for n, v in attributes}
         for name, argument in operation.inputs.items():
             bound = [
                 scope[binding.name] if binding.name else proto.decode(binding.value, self._package)
@@ -158,7 +149,7 @@ class MilProgram:
             case "const":
                 return [arguments["val"]]
             case "cond":
-                return self._run_block(operation.blocks[not arguments["pred"]], scope, observe)
+                return self._run_block(operation.blocks[not arguments["pred"]], scope)
             case "read_state":
                 return [arguments["input"].clone()]
             case "write_state":
@@ -171,6 +162,7 @@ def _apply_kernel(operation: Any, arguments: dict[str, Any]) -> list[Tensor]:
     kernel = KERNELS.get(operation.type)
     if kernel is None:
         raise NotImplementedError(f"The MIL operator {operation.type} cannot be evaluated here.")
+    arguments = {name: value for name, value in arguments.items() if name not in _HINTS}
     if not proto.is_constant(operation):
         arguments = {name: _widen(value) for name, value in arguments.items()}
     if unknown := arguments.keys() - _parameters(kernel):

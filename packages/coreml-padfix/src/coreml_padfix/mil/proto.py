@@ -32,7 +32,7 @@ def is_constant(operation: Any) -> bool:
     return bool(operation.type.startswith("const"))
 
 
-def shape_of(value_type: Any) -> list[int | None]:
+def shape_of(value_type: Any) -> list[Any]:
     """The declared shape, with None for each size that is known only at run time."""
     return [
         size.constant.size if size.HasField("constant") else None
@@ -71,19 +71,15 @@ def decode(value: Any, package: Package) -> Tensor | str:
         return str(items[0])
     if field == "bytes":
         return _from_bytes(items, value.type)
-    return torch.tensor(list(items), dtype=dtype_of(value.type)).reshape(_static_shape(value.type))
+    return torch.tensor(list(items), dtype=dtype_of(value.type)).reshape(shape_of(value.type))
 
 
 def _from_bytes(data: memoryview, value_type: Any) -> Tensor:
-    shape, name = _static_shape(value_type), _dtype_name(value_type)
+    shape, name = shape_of(value_type), _dtype_name(value_type)
     array = np.frombuffer(data, name)
     if bits := _PACKED_BITS.get(_mil_name(value_type)):
         array = restore_elements_from_packed_bits(array, bits, math.prod(shape), name == "int8")
     return torch.from_numpy(array.astype(name)).reshape(shape)
-
-
-def _static_shape(value_type: Any) -> list[int]:
-    return [size.constant.size for size in value_type.tensorType.dimensions]
 
 
 def _tensor_type(value_type: Any) -> Any:

@@ -38,32 +38,17 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (x.dim() - 2))
 
 
-def _affine(x: Tensor, gamma: Tensor | None, beta: Tensor | None) -> Tensor:
-    x = x if gamma is None else x * _per_channel(gamma, x)
-    return x if beta is None else x + _per_channel(beta, x)
-
-
 def _standardize(x: Tensor, axes: list[int], epsilon: Tensor) -> Tensor:
     variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
     return (x - mean) * torch.rsqrt(variance + epsilon)
 
 
-def batch_norm(
-    x: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    epsilon: Tensor,
-    gamma: Tensor | None = None,
-    beta: Tensor | None = None,
-) -> Tensor:
-    scale = torch.rsqrt(variance + epsilon)
-    return _affine((x - _per_channel(mean, x)) * _per_channel(scale, x), gamma, beta)
-
-
 def instance_norm(
     x: Tensor, epsilon: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None
 ) -> Tensor:
-    return _affine(_standardize(x, list(range(2, x.dim())), epsilon), gamma, beta)
+    x = _standardize(x, list(range(2, x.dim())), epsilon)
+    x = x if gamma is None else x * _per_channel(gamma, x)
+    return x if beta is None else x + _per_channel(beta, x)
 
 
 def layer_norm(
@@ -104,13 +89,7 @@ def cumsum(x: Tensor, axis: Tensor, exclusive: Tensor, reverse: Tensor) -> Tenso
 
 
 def topk(
-    x: Tensor,
-    k: Tensor,
-    axis: Tensor,
-    ascending: Tensor,
-    sort: Tensor | bool = True,
-    return_indices: Tensor | bool = True,
-    output_indices_dtype: str = "int32",
+    x: Tensor, k: Tensor, axis: Tensor, ascending: Tensor, return_indices: Tensor | bool = True
 ) -> list[Tensor]:
     best, indices = x.topk(int(k), int(axis), largest=not ascending)
     return [best, indices] if return_indices else [best]
@@ -165,7 +144,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "reduce_prod": _reduction(_product),
     "reduce_sum": _reduction(torch.sum),
     "topk": topk,
-    "batch_norm": batch_norm,
+    "batch_norm": lambda x, mean, variance, epsilon, gamma=None, beta=None: F.batch_norm(
+        x, mean, variance, gamma, beta, eps=float(epsilon)
+    ),
     "instance_norm": instance_norm,
     "layer_norm": layer_norm,
     "einsum": einsum,

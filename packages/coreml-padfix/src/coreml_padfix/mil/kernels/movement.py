@@ -28,14 +28,18 @@ def reshape(x: Tensor, shape: Tensor) -> Tensor:
     return x.reshape(sizes)
 
 
-def _slices(
+def slice_by_index(
+    x: Tensor,
     begin: Tensor,
     end: Tensor,
-    stride: Tensor | None,
-    begin_mask: Tensor | None,
-    end_mask: Tensor | None,
-    squeeze_mask: Tensor | None,
-) -> tuple[int | slice, ...]:
+    stride: Tensor | None = None,
+    begin_mask: Tensor | None = None,
+    end_mask: Tensor | None = None,
+    squeeze_mask: Tensor | None = None,
+    update: Tensor | None = None,
+) -> Tensor:
+    """A slice of `x`. With `update` it is `slice_update`: all of `x`, with that slice replaced."""
+
     def on(mask: Tensor | None, axis: int) -> bool:
         return mask is not None and bool(mask[axis])
 
@@ -45,35 +49,10 @@ def _slices(
         stop = None if on(end_mask, axis) else int(end[axis])
         step = 1 if stride is None else int(stride[axis])
         index.append((start or 0) if on(squeeze_mask, axis) else slice(start, stop, step))
-    return tuple(index)
-
-
-def slice_by_index(
-    x: Tensor,
-    begin: Tensor,
-    end: Tensor,
-    stride: Tensor | None = None,
-    begin_mask: Tensor | None = None,
-    end_mask: Tensor | None = None,
-    squeeze_mask: Tensor | None = None,
-) -> Tensor:
-    # NumPy, since torch has no negative strides.
-    index = _slices(begin, end, stride, begin_mask, end_mask, squeeze_mask)
-    return torch.from_numpy(np.array(x.numpy()[index], order="C"))
-
-
-def slice_update(
-    x: Tensor,
-    update: Tensor,
-    begin: Tensor,
-    end: Tensor,
-    stride: Tensor | None = None,
-    begin_mask: Tensor | None = None,
-    end_mask: Tensor | None = None,
-    squeeze_mask: Tensor | None = None,
-) -> Tensor:
+    if update is None:  # NumPy, since torch has no negative strides.
+        return torch.from_numpy(np.array(x.numpy()[tuple(index)], order="C"))
     result = x.clone()
-    result[_slices(begin, end, stride, begin_mask, end_mask, squeeze_mask)] = update
+    result[tuple(index)] = update
     return result
 
 
@@ -107,43 +86,16 @@ def expand_dims(x: Tensor, axes: Tensor) -> Tensor:
     return x
 
 
-def gather(
-    x: Tensor,
-    indices: Tensor,
-    axis: Tensor,
-    batch_dims: Tensor | int = 0,
-    validate_indices: Any = False,
-) -> Tensor:
-    dim = int(axis) % x.dim()
-    if batch_dims:
-        pairs = zip(x, indices, strict=True)
-        return torch.stack([gather(*pair, torch.tensor(dim - 1), batch_dims - 1) for pair in pairs])
-    picked = x.index_select(dim, _from_start(indices, x.shape[dim]).flatten())
-    return picked.reshape((*x.shape[:dim], *indices.shape, *x.shape[dim + 1 :]))
+def gather(x: Tensor, indices: Tensor, axis: Tensor) -> Tensor:
+    return x[(slice(None),) * (int(axis) % x.dim()) + (indices,)]
 
 
-def gather_nd(
-    x: Tensor, indices: Tensor, batch_dims: Tensor | int = 0, validate_indices: Any = False
-) -> Tensor:
-    if batch_dims:
-        pairs = zip(x, indices, strict=True)
-        return torch.stack([gather_nd(*pair, batch_dims - 1) for pair in pairs])
-    return x[indices.unbind(-1)]
-
-
-def gather_along_axis(
-    x: Tensor, indices: Tensor, axis: Tensor, validate_indices: Any = False
-) -> Tensor:
+def gather_along_axis(x: Tensor, indices: Tensor, axis: Tensor) -> Tensor:
     return x.gather(int(axis), _from_start(indices, x.shape[int(axis)]))
 
 
 def scatter_along_axis(
-    data: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    axis: Tensor,
-    mode: str,
-    validate_indices: Any = False,
+    data: Tensor, indices: Tensor, updates: Tensor, axis: Tensor, mode: str
 ) -> Tensor:
     dim = int(axis)
     indices = _from_start(indices, data.shape[dim])
@@ -154,22 +106,13 @@ def scatter_along_axis(
     return data.scatter_reduce(dim, indices, updates, _SCATTER_MODES[mode])
 
 
-def scatter(
-    data: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    axis: Tensor,
-    mode: str,
-    validate_indices: Any = False,
-) -> Tensor:
+def scatter(data: Tensor, indices: Tensor, updates: Tensor, axis: Tensor, mode: str) -> Tensor:
     trailing = [1] * (data.dim() - int(axis) % data.dim() - 1)
     spread = indices.reshape(-1, *trailing).expand_as(updates)
     return scatter_along_axis(data, spread, updates, axis, mode)
 
 
-def scatter_nd(
-    data: Tensor, indices: Tensor, updates: Tensor, mode: str, validate_indices: Any = False
-) -> Tensor:
+def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, mode: str) -> Tensor:
     indexed = data.shape[: indices.shape[-1]]
     rows = torch.arange(indexed.numel()).reshape(indexed)[indices.unbind(-1)].flatten()
     table = data.reshape(indexed.numel(), -1)
@@ -194,7 +137,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "fill_like": lambda ref_tensor, value: value.expand_as(ref_tensor),
     "gather": gather,
     "gather_along_axis": gather_along_axis,
-    "gather_nd": gather_nd,
+    "gather_nd": lambda x, indices: x[indices.unbind(-1)],
     "identity": lambda x: x,
     "non_zero": lambda x: x.nonzero(),
     "pad": pad,
@@ -209,7 +152,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "shape": lambda x: torch.tensor(x.shape),
     "slice_by_index": slice_by_index,
     "slice_by_size": slice_by_size,
-    "slice_update": slice_update,
+    "slice_update": slice_by_index,
     "split": split,
     "squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
     "stack": lambda values, axis: torch.stack(values, int(axis)),
