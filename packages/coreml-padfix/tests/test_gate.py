@@ -188,6 +188,7 @@ def test_an_amount_that_the_cpu_would_need_from_core_ml_is_a_clear_error():
         (lambda x: x // 1, torch.tensor([1.5, -0.25]), None),
         (lambda x: x @ torch.ones(2, 3, dtype=x.dtype), torch.arange(4).view(2, 2), None),
         (nn.GroupNorm(2, 4), torch.rand(1, 4, 2, 3, 3), None),
+        (lambda x: 1 / x, torch.tensor([2**-10, 3.0]), None),
     ],
 )
 @pytest.mark.sample(4)

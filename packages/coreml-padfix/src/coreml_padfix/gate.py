@@ -1,7 +1,8 @@
-"""Decide, node by node, what Core ML gets. What it would refuse stays on the CPU."""
+"""Decide, node by node, what Core ML gets. What it would refuse or get wrong stays off it."""
 
 import operator
 from collections.abc import Iterable
+from typing import Literal
 
 import coremltools as ct
 import torch
@@ -18,17 +19,17 @@ from core_dimorder.graph import is_tensor, operator_of, rank, reachable
 from coreml_padfix._upstream import LAYOUT_CLONE
 from coreml_padfix.limits import ARGUMENT_TYPES, BYTES, MAX_RANK, is_empty
 from coreml_padfix.rules import FOR_LEGALITY
+from coreml_padfix.rules.repair import kept_out
 from coreml_padfix.rules.sizes import is_number
 
 aten = torch.ops.aten
 
 _LAYOUT = (aten.view_copy.default, aten.permute_copy.default, aten.clone.default, LAYOUT_CLONE)
 _PINNED = "coreml_padfix.pinned"
-_REMEDY = "Lower with to_edge_transform_and_lower, or apply coreml_padfix.RULES before to_edge"
 
 
-def refusal(node: Node, reason: str) -> Finding:
-    return Finding.at(node, rule="gate", kind="refused", reason=reason)
+def finding(node: Node, obstacle: str, kind: Literal["refused", "notice"] = "refused") -> Finding:
+    return Finding.at(node, rule="gate", kind=kind, reason=kept_out(node, obstacle))
 
 
 def pin(node: Node) -> None:
@@ -40,15 +41,10 @@ def is_pinned(node: Node) -> bool:
     return _PINNED in node.meta.get("custom", {})
 
 
-def why_gated(node: Node, context: Context) -> str | None:
-    """Why `node` must stay off the delegate: a rule refuses it, or would repair it."""
-    for rule in FOR_LEGALITY:
-        match rule.check(node, context) if rule.matches(node) else None:
-            case Refusal(reason):
-                return reason
-            case Rewrite(reason):
-                return f"stays off Core ML, for lack of a rewrite ({reason}). {_REMEDY}"
-    return None
+def objection(node: Node, context: Context) -> Rewrite | Refusal | None:
+    """A rule's repair or refusal of `node`. Core ML must not get such a node as it stands."""
+    answers = (rule.check(node, context) for rule in FOR_LEGALITY if rule.matches(node))
+    return next(filter(None, answers), None)
 
 
 def with_followers(program: ExportedProgram, on_the_cpu: Iterable[Node]) -> set[Node]:

@@ -13,7 +13,7 @@ from executorch.exir.backend.utils import tag_constant_data, tag_mutated_buffer
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from core_dimorder import Context, Finding, RulePartitioner, require_hooks
+from core_dimorder import Context, Finding, Rewrite, RulePartitioner, require_hooks
 from core_dimorder.graph import dtype, is_tensor, operator_of
 from core_dimorder.movement import MODES, Pad
 from coreml_padfix import gate
@@ -21,10 +21,13 @@ from coreml_padfix._upstream import OpOverload, StockSupport
 from coreml_padfix.pipeline import safe_specs
 from coreml_padfix.prepare import bound_for_cpu, is_skipped, prepare
 from coreml_padfix.rules import RULES
-from coreml_padfix.rules.repair import kept_out
 from coreml_padfix.rules.sizes import python_function
 
 _TAG = "delegation_tag"
+_REMEDY = (
+    "Lower with to_edge_transform_and_lower and coreml_padfix's partitioner, "
+    "or apply coreml_padfix.RULES before to_edge"
+)
 _TIED = (
     "it takes or gives a value that cannot enter or leave a delegate, "
     "such as a number, a byte tensor, an empty one, or one of a computed size"
@@ -46,10 +49,13 @@ class CoreMLPartitioner(RulePartitioner, stock.CoreMLPartitioner):  # type: igno
         require_hooks(stock.CoreMLPartitioner, "ops_to_not_decompose")
         super().__init__(**options)
 
-    def rewrite(self, program: ExportedProgram) -> tuple[ExportedProgram, list[Finding]]:
+    @property
+    def _target(self) -> object:
         specs = self.delegation_spec.compile_specs
-        target = CoreMLBackend.min_deployment_target_from_compile_specs(specs)
-        return prepare(program, self, self.skip_ops_for_coreml_delegation, target)
+        return CoreMLBackend.min_deployment_target_from_compile_specs(specs)
+
+    def rewrite(self, program: ExportedProgram) -> tuple[ExportedProgram, list[Finding]]:
+        return prepare(program, self, self.skip_ops_for_coreml_delegation, self._target)
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
@@ -59,7 +65,7 @@ class CoreMLPartitioner(RulePartitioner, stock.CoreMLPartitioner):  # type: igno
             # ExecuTorch asks again after lowering, and would object to a size read on the CPU.
             return [], node_filter
         # An operator stays whole at all its calls or at none, and only core ones have kernels.
-        on_the_cpu = {operator_of(node) for node in bound_for_cpu(ep)}
+        on_the_cpu = {operator_of(node) for node in bound_for_cpu(ep, self._gated(ep))}
         kept = [op for op in operators if op not in on_the_cpu or torch.Tag.core in op.tags]
         kept += [op for op in on_the_cpu if op in MODES and torch.Tag.core in op.tags]
         return kept, node_filter
@@ -91,41 +97,40 @@ class CoreMLPartitioner(RulePartitioner, stock.CoreMLPartitioner):  # type: igno
             is_state = name in signature.buffers_to_mutate.values() and _TAG in node.meta
             if is_state and (why := gate.why_no_state(dtype(node), specs)):
                 del node.meta[_TAG]
-                reason = kept_out(node, f"{why}. ExecuTorch holds the buffer {name}")
-                self.report([Finding.at(node, rule="gate", kind="notice", reason=reason)])
+                self.report([gate.finding(node, f"{why}, so ExecuTorch holds {name}", "notice")])
+
+    def _gated(self, program: ExportedProgram) -> dict[Node, Finding]:
+        """What the rules object to. They have reported what they refused, and that is pinned."""
+        context, gated = Context.of(program, self._target), {}
+        for node in program.graph.nodes:
+            if gate.is_pinned(node) or is_skipped(node.target, self.skip_ops_for_coreml_delegation):
+                continue
+            if isinstance(answer := gate.objection(node, context), Rewrite):
+                gated[node] = gate.finding(node, f"it needs a rule ({answer.reason}). {_REMEDY}")
+            elif answer:
+                gated[node] = Finding.at(node, rule="gate", kind="refused", reason=answer.reason)
+        return gated
 
     def _supported(self, program: ExportedProgram) -> set[Node]:
-        skipped, context = self.skip_ops_for_coreml_delegation, Context.of(program)
-        # The rules have already reported the pads that they refused, and those are pinned.
-        nodes = [
-            n for n in program.graph.nodes if n.op == "call_function" and not gate.is_pinned(n)
-        ]
-        gated = {
-            node: why
-            for node in nodes
-            if not is_skipped(node.target, skipped) and (why := gate.why_gated(node, context))
-        }
-        self.report(gate.refusal(node, reason) for node, reason in gated.items())
+        self.report((gated := self._gated(program)).values())
+        skipped = self.skip_ops_for_coreml_delegation
         support = StockSupport(skipped, self.lower_full_graph, log=True)
         # Stock also takes `get_attr`, and so parts control flow from its branches.
-        return {
-            node
-            for node in nodes
-            if node not in gated and (python_function(node) or support.is_node_supported({}, node))
-        }
+        calls = [n for n in program.graph.nodes if n.op == "call_function"]
+        allowed = [n for n in calls if n not in gated and not gate.is_pinned(n)]
+        return {n for n in allowed if python_function(n) or support.is_node_supported({}, n)}
 
     def _report_followers(self, program: ExportedProgram, followers: set[Node]) -> None:
         """Report the supported nodes that had to follow others to the CPU."""
         nodes = [node for node in program.graph.nodes if node in followers]
         if stranded := next(filter(python_function, nodes), None):
-            reason = f"this part of a pad's amount can run only on Core ML, but {_TIED}"
+            place = Finding.at(stranded, rule="gate", kind="refused", reason=_TIED)
             raise NotImplementedError(
-                f"{gate.refusal(stranded, reason)}. Export with "
+                f"This part of a pad's amount can run only on Core ML, but:\n{place}. Export with "
                 "static shapes, or replace the operators that Core ML does not support."
             )
         for node in filter(is_tensor, nodes):
-            kind: Any = "refused" if Pad.of(node) else "notice"
-            self.report([Finding.at(node, rule="gate", kind=kind, reason=kept_out(node, _TIED))])
+            self.report([gate.finding(node, _TIED, "refused" if Pad.of(node) else "notice")])
 
     def report(self, findings: Iterable[Finding]) -> None:
         optional = {rule.name for rule in self.rules if rule.is_optional}

@@ -4,9 +4,8 @@ In doubt a pass is left out. That loses at most a fusion, while keeping it could
 from loading.
 """
 
-import dataclasses
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
@@ -130,26 +129,12 @@ def _narrows_integers(node: Node) -> bool:
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class Hazard:
-    pass_name: str
-    starts_at: Callable[[Node], bool]
-    harm: str
-
-
-HAZARDS = (
-    Hazard("common::fuse_pad_conv", _moves_a_pad, "move this pad off the last two axes"),
-    Hazard(
-        "common::merge_consecutive_paddings",
-        _merges_pads,
-        "merge this pad and the next into one that Core ML refuses",
-    ),
-    Hazard(
-        "common::use_reflection_padding",
-        _mistakes_a_concat,
-        "fail on this concat, or make an illegal pad of it",
-    ),
-    Hazard("common::add_int16_cast", _narrows_integers, "cut integers or sizes to 16 bits"),
+# Each pass, the node at which it would go wrong, and what it could do there.
+_HAZARDS = (
+    ("fuse_pad_conv", _moves_a_pad, "move this pad off the last two axes"),
+    ("merge_consecutive_paddings", _merges_pads, "make one illegal pad of this and the next"),
+    ("use_reflection_padding", _mistakes_a_concat, "fail on this concat, or make an illegal pad"),
+    ("add_int16_cast", _narrows_integers, "cut integers or sizes to 16 bits"),
 )
 
 
@@ -159,10 +144,10 @@ def safe_specs(
     """The user's `specs`, less the passes that would break the partition `nodes`."""
     passes = list(CoreMLBackend.pass_pipeline_from_compile_specs(specs).passes)
     findings = []
-    for hazard in HAZARDS:
-        if hazard.pass_name in passes and (node := next(filter(hazard.starts_at, nodes), None)):
-            passes = [name for name in passes if name != hazard.pass_name]
-            reason = f"{hazard.pass_name} is left out of this delegate: it could {hazard.harm}"
+    for name, is_at_risk, harm in _HAZARDS:
+        if f"common::{name}" in passes and (node := next(filter(is_at_risk, nodes), None)):
+            passes = [other for other in passes if other != f"common::{name}"]
+            reason = f"common::{name} is left out of this delegate: it could {harm}"
             findings.append(Finding.at(node, rule="leave-out-pass", kind="notice", reason=reason))
     if not findings:
         return specs, []

@@ -15,8 +15,6 @@ from coreml_padfix import gate
 from coreml_padfix.decompositions import with_portable_kernels
 from coreml_padfix.rules.division import IN_PLACE
 from coreml_padfix.rules.padding import why_refused
-from coreml_padfix.rules.pooling import why_unpoolable
-from coreml_padfix.rules.repair import kept_out
 from coreml_padfix.rules.sizes import exact_sizes, python_function
 
 aten = torch.ops.aten
@@ -33,7 +31,7 @@ def prepare(
         # This also inlines autocast and no_grad regions. Only control flow keeps its subgraphs.
         program = program.run_decompositions({})
     in_control_flow = [
-        gate.refusal(node, kept_out(node, "Core ML's partitioner does not enter control flow"))
+        gate.finding(node, "Core ML's partitioner does not enter control flow")
         for node in _in_subgraphs(program)
         if (pad := Pad.of(node)) and not why_refused(pad)
     ]
@@ -42,12 +40,16 @@ def prepare(
     if findings and any(map(_reads_a_divided_size, program.graph.nodes)):
         # Every retrace turns such a read into arithmetic on the inputs' sizes. Have that now.
         program, _ = _apply(program.run_decompositions({}), [exact_sizes])
+    context = Context.of(program, target)
+    for node in program.graph.nodes:
+        if isinstance(gate.objection(node, context), Refusal):
+            gate.pin(node)
     return _with_cpu_kernels(program), findings + in_control_flow
 
 
-def bound_for_cpu(program: ExportedProgram) -> set[Node]:
+def bound_for_cpu(program: ExportedProgram, gated: Collection[Node] = ()) -> set[Node]:
     """The nodes of an ATen program that are already sure to stay off the delegate."""
-    start = gate.ends(program).union(filter(gate.is_pinned, program.graph.nodes))
+    start = gate.ends(program).union(gated, filter(gate.is_pinned, program.graph.nodes))
     return gate.with_followers(program, start) | set(_in_subgraphs(program))
 
 
@@ -78,9 +80,6 @@ def _reads_a_divided_size(node: Node) -> bool:
 
 def _with_cpu_kernels(program: ExportedProgram) -> ExportedProgram:
     """Neither `aten.pad` nor our own operators have kernels, so only the delegate may keep them."""
-    for node in program.graph.nodes:
-        if ((pad := Pad.of(node)) and why_refused(pad)) or why_unpoolable(node):
-            gate.pin(node)
     nodes = [node for node in bound_for_cpu(program) if Pad.of(node) or python_function(node)]
     for node in nodes:
         node.meta[_BOUND_FOR_CPU] = True

@@ -18,10 +18,10 @@ from coreml_padfix.rules.views import batch_shuffle, spell_out_unshuffle, spell_
 FOR_LEGALITY = (
     *(exact_amounts, merge_axes, decompose_pad, use_statistics, flatten_group_norm),
     *(expand_pooling, batch_windows, exact_pooling, pad_transposed, undilate_groups),
-    *(keep_floor, exact_reciprocal, widen_product),
+    *(keep_floor, exact_reciprocal, widen_product, batch_shuffle, spell_out_unshuffle),
 )
 RULES = (
     *optional(*front_end_rules(Abilities("fp16", slices_bytes=True)), drop_monotonic),
-    *(batch_shuffle, spell_out_unshuffle, *FOR_LEGALITY),
+    *FOR_LEGALITY,
     *optional(spell_out_view, join_reshapes, flatten_norm, fix_repetitions),
 )

@@ -114,22 +114,13 @@ def _cause(named: dict[str, Any], axes: Sequence[Axis]) -> str | None:
     return None
 
 
-def why_unpoolable(node: Node) -> str | None:
-    """Why `node` is a pooling that Core ML does not have in any form, or None."""
-    if operator_of(node) not in POOLS:
-        return None
-    if any(step > 1 for step in arguments(node).get("dilation", ())):
-        return "Core ML's pooling has no dilation"
-    if not is_tensor(node) and any(item.args[1] == 1 and item.users for item in node.users):
-        return "Core ML's pooling gives no indices"
-    return None
-
-
 @rule("exact-pooling", *POOLS)
 def exact_pooling(node: Node, context: Context, *, x: Any) -> Rewrite | Refusal | None:
     pool, named = operator_of(node), arguments(node)
-    if obstacle := why_unpoolable(node):
-        return Refusal(kept_out(node, obstacle))
+    if any(step > 1 for step in named.get("dilation", ())):
+        return Refusal(kept_out(node, "Core ML's pooling has no dilation"))
+    if not is_tensor(node) and any(item.args[1] == 1 and item.users for item in node.users):
+        return Refusal(kept_out(node, "Core ML's pooling gives no indices"))
     if not dtype(x).is_floating_point:
         return None
     if (cause := _cause(named, axes := _axes(node))) is None:

@@ -17,6 +17,7 @@ from core_dimorder import Context, Rewrite, rule
 from core_dimorder.graph import arguments, dtype, rank, shape
 from coreml_padfix.decompositions import decompose
 from coreml_padfix.limits import MAX_RANK, is_empty
+from coreml_padfix.rules.repair import repair
 
 aten = torch.ops.aten
 
@@ -60,8 +61,9 @@ def spell_out_unshuffle(node: Node, context: Context[Any], *, x: Any) -> Rewrite
     is_native = (context.target or ct.target.iOS15) >= ct.target.iOS16
     if (is_native and rank(x) == 4 and dtype(x).is_floating_point) or rank(x) > MAX_RANK:
         return None
-    reason = "rewritten with reshapes: Core ML has it only from iOS 16, for batches of floats"
-    return Rewrite(reason, {node: partial(unshuffled, *arguments(node).values())})
+    form = partial(unshuffled, *arguments(node).values())
+    cause = "Core ML has it only from iOS 16, for batches of floats"
+    return repair(node, "rewritten with reshapes", cause, form)
 
 
 @rule("batch-shuffle", aten.pixel_shuffle.default)
@@ -70,8 +72,8 @@ def batch_shuffle(node: Node, context: Context, *, x: Any, upscale_factor: int) 
         result = torch.pixel_shuffle(y.reshape(-1, *y.shape[-3:]), upscale_factor)
         return result.reshape(*y.shape[:-3], *result.shape[1:])
 
-    reason = "rewritten with one batch axis, which coremltools needs"
-    return Rewrite(reason, {node: partial(batched, x)}) if rank(x) in (3, MAX_RANK) else None
+    how, cause = "rewritten with one batch axis", "coremltools takes neither none nor two"
+    return repair(node, how, cause, partial(batched, x)) if rank(x) in (3, MAX_RANK) else None
 
 
 @rule("spell-out-view", aten.unfold, aten.unfold_copy, *_DIAGONALS)
