@@ -58,9 +58,8 @@ def argmax_of_integers(
     sizes, is_u55 = shape(node), context.target.tosa_spec.is_U55_subset
     fits = dtype(operand(x)) == torch.int8 and classes_of(node) <= 127
     require(fits or not is_u55, "Ethos-U55 and U65 find the largest of at most 127 int8 values")
-    if is_u55 and math.prod(sizes) > _MAX_LABELS:
-        too_large = context.budget.why_not(math.prod(sizes) * _BYTES_PER_LABEL)
-        require(not too_large, f"at up to {_BYTES_PER_LABEL} bytes for each label, {too_large}")
+    labels = math.prod(sizes)
+    commands = labels * _BYTES_PER_LABEL if is_u55 and labels > _MAX_LABELS else 0
 
     def indices(q: Any, kind: torch.dtype) -> Any:
         q, axis = (q.flatten(), 0) if dim is None else (q, dim)
@@ -75,7 +74,8 @@ def argmax_of_integers(
     is_cast = all(name_of(user) in ("to", "_to_dim_order_copy") for user in readers)
     replaced = readers if is_cast else [node]
     calls = {each: partial(indices, operand(x), dtype(each)) for each in replaced}
-    return Rewrite("runs on the NPU, on the quantized values", calls, origin=node)
+    reason = "runs on the NPU, on the quantized values"
+    return Rewrite(reason, calls, origin=node, extra_bytes=commands)
 
 
 def mask(a: Tensor, b: Tensor, comparison: str) -> Tensor:

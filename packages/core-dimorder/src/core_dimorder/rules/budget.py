@@ -67,12 +67,15 @@ class Budget:
             "left. Give the partitioner or quantizer a larger max_growth to allow it"
         )
 
-    def spend(self, added: Iterable[Tensor], freed: Iterable[Tensor], *, force: bool) -> str | None:
+    def spend(
+        self, added: Iterable[Tensor], freed: Iterable[Tensor], extra: int = 0, *, force: bool
+    ) -> str | None:
         """Account for an exchange of tensors, or unless `force`, say why it does not fit."""
         change = self._count(added)
         change.subtract(self._count(freed))
         held, spare = self._held, self.spare
         growth = sum(key[1] * ((held[key] + n > 0) - (held[key] > 0)) for key, n in change.items())
+        growth += extra
         if growth > spare and not force:
             return self.why_not(growth)
         held.update(change)

@@ -189,13 +189,15 @@ class _Driver:
         reasons = filter(None, map(self._context.why_variable, sorted(read)))
         if not rewrite.is_needed and (reason := next(reasons, None)):
             return reason
-        if not added:
+        if not (added or rewrite.extra_bytes):
             return None
         swapped = {old for _, old in rewrite.constants} - read
         gone = {old for old in swapped if all((u, old) in rewrite.constants for u in old.users)}
         gone.update(unused_after([*rewrite.replacements, *rewrite.removed], read))
         freed = [tensor for each in gone if (tensor := self._draft.stored(each)) is not None]
-        return self._context.budget.spend(added, freed, force=rewrite.is_needed)
+        return self._context.budget.spend(
+            added, freed, rewrite.extra_bytes, force=rewrite.is_needed
+        )
 
     def _rewrite(self, node: Node, rule: Rule[Any], rewrite: Rewrite, place: _Place) -> list[Node]:
         finding = Finding.at(

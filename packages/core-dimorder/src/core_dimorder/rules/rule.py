@@ -52,6 +52,8 @@ class Rewrite:
     is_needed: bool = False
     #: Whether this changes the model's results on purpose. Any other that does so is dropped.
     changes_values: bool = False
+    #: What this adds to the program besides its tensors, such as an NPU's commands.
+    extra_bytes: int = 0
 
 
 @dataclass(frozen=True)
