@@ -239,7 +239,7 @@ PACKAGE_SWEEPS = {"opinfo": CORE, "coreml": COREML, "vela": ARM}
 SWEEPS = (
     *(f"sweep({name})" for name in PACKAGE_SWEEPS),
     *(f"zoo({name})" for name in TARGETS),
-    *("showcase", "judge", "zoo-full", "install"),
+    *("showcase", "judge", "zoo-full", "exporters", "install"),
 )
 
 
@@ -310,6 +310,16 @@ def zoo_full(session: nox.Session) -> None:
     """Published architectures at full size. Choose targets with -- --target NAME."""
     install(session, LOWERBENCH, also=(COREML, ARM))
     pytest(session, ZOO_FULL, "-m", "sweep", "-s")
+
+
+@nox.session(default=False, tags=["sweeps"])
+@recorded
+def exporters(session: nox.Session) -> None:
+    """The switch on Ultralytics and optimum-executorch. The tests are offline."""
+    install(session)
+    # They are in no dependency group, since `uv run` resolves every group with our packages.
+    session.install("ultralytics", "optimum-executorch")
+    pytest(session, "tools/exporters")
 
 
 @nox.session(default=False)

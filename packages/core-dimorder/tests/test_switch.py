@@ -186,10 +186,12 @@ def test_a_recipe_gives_one_delegate_that_matches_eager(name):
 
 
 SCRIPT = """
+import logging
 import sys
 import neighbour
 print(__name__, sys.argv[1:], input())
-print("to stderr", file=sys.stderr)
+logging.basicConfig(level="INFO", format="%(message)s")  # It does nothing if an import came first.
+logging.info("to stderr")
 sys.exit(7)
 """
 
@@ -214,12 +216,22 @@ def test_arguments_streams_and_exit_status_pass_through(tmp_path, folder, words)
     assert closing.startswith("core_dimorder: saw no lowering")
 
 
+@pytest.mark.sweep
+def test_a_command_runs_though_a_folder_has_its_name(tmp_path):
+    (tmp_path / "pytest").mkdir()
+    words = [sys.executable, "-m", "core_dimorder", "pytest", "--no-such-option"]
+    finished = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert finished.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "--no-such-option" in finished.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ([], "required: SCRIPT"),
         (["-m"], "required: SCRIPT"),
         (["absent.py"], "no file or command 'absent.py'"),
+        (["sh"], "no file or command 'sh'"),
         (["-m", "absent"], "no module 'absent'"),
         (["-m", "absent.part"], "No module named 'absent'"),
     ],
