@@ -37,12 +37,16 @@ COND = torch.ops.higher_order.cond
 HIDDEN_VIEWS = (_aten._unsafe_view.default, _aten._reshape_alias.default)
 TO_COPY = edge.aten._to_copy.default
 SOFTMAX = edge.aten._softmax.default
+EDGE_BATCH_NORM = edge.aten._native_batch_norm_legit_no_training.default
+EDGE_DEQUANTIZE = edge.quantized_decomposed.dequantize_per_tensor.default
 LAYOUT_COPY = edge.dim_order_ops._to_dim_order_copy.default
 LAYOUT_CLONE = edge.dim_order_ops._clone_dim_order.default
 LAYOUT_EMPTY = edge.dim_order_ops._empty_dim_order.default
 FOURIER_TRANSFORMS = (edge.aten._fft_r2c.default, edge.aten._fft_c2r.default)
 # The key of a node's metadata under which a partitioner names its partition.
 TAG = "delegation_tag"
+# The key that has the emitter store the first value of a written buffer.
+INITIALIZED = "et_init_buffer"
 # The module path that export gives to a node that it adds itself.
 NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 
@@ -130,6 +134,13 @@ def xnnpack_layout_operators() -> tuple[set[object], set[object]]:
         {*Tagger.memory_sensitive_ops_nhwc, edge.aten.max_pool2d_with_indices.default},
         {*Tagger.memory_sensitive_ops_nchw, edge.aten.view_copy.default},
     )
+
+
+def xnnpack_quantizes_pads() -> bool:
+    """Whether XNNPACK gives an integer result to a pad after a dequantize, as it does from 1.6."""
+    from executorch.backends.xnnpack import _passes
+
+    return hasattr(_passes, "InsertPadQDQPass")
 
 
 def rejects_copies(program: ExportedProgram) -> bool:

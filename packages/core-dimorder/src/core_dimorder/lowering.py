@@ -13,13 +13,16 @@ from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPa
 from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 
+from core_dimorder.graph.state import shared_buffers, without_gradients, written_buffers
+from core_dimorder.layout.backends import XNNPACK
 from core_dimorder.layout.boundary import Boundary, as_recorded
 from core_dimorder.layout.contiguous import make_contiguous
 from core_dimorder.layout.eager import eager_outputs
 from core_dimorder.layout.handover import Handover
 from core_dimorder.layout.notices import changes_from_eager, changes_from_stock
+from core_dimorder.layout.xnnpack_faults import read_on_each_run
 from core_dimorder.manager import LayoutProgramManager, Method
-from core_dimorder.rules.bases import introduce_methods
+from core_dimorder.rules.bases import FIRST_BACKEND, backend_id, introduce_methods
 from core_dimorder.versions import require_hooks
 
 
@@ -62,18 +65,24 @@ def to_edge_transform_and_lower(
         raise TypeError("partitioner takes a list of partitioners: put this one in a list.")
 
     # 1. Record each method's layouts.
-    outputs, steps, everyone = {}, {}, []
+    written = set[str]().union(*map(written_buffers, exported.values()))
+    shared = shared_buffers(exported.values())
+    outputs, steps, contiguous, everyone = {}, {}, {}, []
     for name, program in exported.items():
         outputs[name] = eager_outputs(program)
         boundary = Boundary.of(program, outputs[name])
         if free_outputs:
             boundary = replace(boundary, outputs=(None,) * len(boundary.outputs))
         given = partitioner.get(name, []) if isinstance(partitioner, dict) else partitioner or []
-        steps[name] = _EdgeSteps(boundary, Handover(given))
+        steps[name] = _EdgeSteps(boundary, Handover(given, shared))
         everyone += given
+        contiguous[name] = without_gradients(make_contiguous(program))
+        if given:
+            contiguous[name].graph_module.meta[FIRST_BACKEND] = backend_id(given[0])
+        if XNNPACK in map(backend_id, given):
+            read_on_each_run(contiguous[name], written)
 
     # 2. Stock lowers the contiguous model. On the way, each method is handed to its backends.
-    contiguous = {name: make_contiguous(program) for name, program in exported.items()}
     introduce_methods(everyone, contiguous.values())
     lowered = exir.to_edge_transform_and_lower(
         contiguous,

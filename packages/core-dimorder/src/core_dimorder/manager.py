@@ -17,6 +17,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from core_dimorder import _upstream
 from core_dimorder.findings import Finding
+from core_dimorder.graph.state import initialized_buffers, shared_buffers, store_initial_values
 from core_dimorder.layout.boundary import Boundary, user_outputs
 from core_dimorder.layout.declarations import declare_true_layouts
 from core_dimorder.layout.handover import Handover
@@ -76,23 +77,30 @@ class LayoutProgramManager(EdgeProgramManager):  # type: ignore[misc]
         given = (
             partitioner if isinstance(partitioner, dict) else dict.fromkeys(methods, partitioner)
         )
-        partitioners = dict(given)
         programs = {name: self.exported_program(name) for name in methods}
-        for name in methods.keys() & given.keys():
-            handover = Handover([given[name]])
+        shared = shared_buffers(programs.values())
+        handovers = {name: Handover([given[name]], shared) for name in methods if name in given}
+        for name, handover in handovers.items():
             programs[name] = handover.prepare(programs[name], methods[name].boundary)
-            (partitioners[name],) = handover.partitioners
-            methods[name] = methods[name].with_findings(handover.findings)
         prepared = copy.copy(self)
         _upstream.set_programs(prepared, programs)
-        return LayoutProgramManager(EdgeProgramManager.to_backend(prepared, partitioners), methods)
+        steered = {name: handover.partitioners[0] for name, handover in handovers.items()}
+        lowered = EdgeProgramManager.to_backend(prepared, given | steered)
+        for name, handover in handovers.items():
+            methods[name] = methods[name].with_findings(handover.findings)
+        return LayoutProgramManager(lowered, methods)
 
     def to_executorch(
         self, config: ExecutorchBackendConfig | None = None
     ) -> ExecutorchProgramManager:
         given = config or ExecutorchBackendConfig()
+        initialized: dict[str, set[str]] = {}
+        shares = getattr(given.memory_planning_pass, "share_mutable_buffers", False)
         for name in self._methods:
             self.exported_program(name).graph_module.meta[_METHOD] = name
+            # Loading a method sets its buffers, so a shared one is left to its first writer.
+            taken = set[str]().union(*initialized.values() if shares else ())
+            initialized[name] = initialized_buffers(self.exported_program(name)) - taken
 
         def run_passes_and_place_copies(module: GraphModule) -> PassResult:
             # By now stock has added write-backs, and the caller may have edited the graph in place.
@@ -100,6 +108,7 @@ class LayoutProgramManager(EdgeProgramManager):  # type: ignore[misc]
             for user_pass in given.passes:
                 module = user_pass(module).graph_module
             program = self.exported_program(name)
+            store_initial_values(program, module.graph, initialized[name])
             write_backs = len(program.graph_signature.output_specs) - len(user_outputs(program))
             copies = place_in_graph(module, self._methods[name].boundary, write_backs)
             self._copies[name] = self._copies[name] if copies is None else copies

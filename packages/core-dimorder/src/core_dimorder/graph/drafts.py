@@ -96,8 +96,8 @@ def _name_for(tensor: Tensor, taken: set[str]) -> str:
 
 
 class ModuleDraft(Draft):
-    def __init__(self, module: GraphModule) -> None:
-        self.root = copy_graphs(module)
+    def __init__(self, module: GraphModule, *, in_place: bool = False) -> None:
+        self.root = module if in_place else copy_graphs(module)
         self.fake_mode = fake_mode_of(self.root)
 
     def stored(self, node: Node) -> Tensor | None:
@@ -175,7 +175,8 @@ class ProgramDraft(Draft):
     def set_state(self, node: Node, tensor: Tensor) -> None:
         """Have the placeholder `node` read `tensor`, and leave the caller's own untouched."""
         spec = self.inputs[node]
-        if isinstance(old := self.state(node), nn.Parameter):
+        old = self.state(node)
+        if isinstance(old, nn.Parameter) and not isinstance(tensor, nn.Parameter):
             tensor = nn.Parameter(tensor, requires_grad=old.requires_grad)
         self._table(spec)[str(spec.target)] = tensor
         node.meta["val"] = self.fake_mode.from_tensor(tensor, static_shapes=True)

@@ -9,9 +9,14 @@ The partitioner is asked first, on the contiguous graph, and the copies then joi
 that it chose. So they can neither split a partition nor become one.
 """
 
-from collections.abc import Sequence
+import operator
+import warnings
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from executorch.exir.backend.canonical_partitioners.config_partitioner import (
+    ConfigerationBasedPartitioner,
+)
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -20,72 +25,102 @@ from core_dimorder._upstream import TAG, lift_constant_tensor_pass, rejects_copi
 from core_dimorder.findings import Finding
 from core_dimorder.graph import graph_outputs, operand, tensor_of
 from core_dimorder.graph.drafts import ProgramDraft
-from core_dimorder.layout.backends import Backend, backend, backend_id
+from core_dimorder.graph.state import buffers_of
+from core_dimorder.layout import xnnpack_faults, xnnpack_gate
+from core_dimorder.layout.backends import XNNPACK, backend
 from core_dimorder.layout.boundary import RULE, Boundary, user_inputs, user_outputs
 from core_dimorder.layout.kernels import QUANTIZATION
 from core_dimorder.layout.placement import without_layouts
 from core_dimorder.layout.plan import SHAPE_QUERIES, producer_of
 from core_dimorder.layout.rewrite import insert_copy
 from core_dimorder.layout.strides import Layout, nbytes, restrided
+from core_dimorder.rules.bases import RulePartitioner, backend_id
 
 
 class Handover:
-    """Call `prepare`, and then lower what it returns with `partitioners`."""
+    """Call `prepare`, and then lower what it returns with `partitioners`.
 
-    def __init__(self, partitioners: Sequence[Partitioner]) -> None:
-        self.partitioners = list(partitioners)
-        self.findings: tuple[Finding, ...] = ()
-        if partitioners and backend(backend_id(partitioners[0])) != Backend():
-            self.partitioners[0] = _EarlyPartitioner(partitioners[0])
+    `shared` names the buffers that one method writes and another only reads.
+    """
+
+    def __init__(self, partitioners: Sequence[Partitioner], shared: Collection[str] = ()) -> None:
+        self.partitioners = [_Steered(each, shared) for each in partitioners]
+        self._findings: list[Finding] = []
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return (*self._findings, *(f for each in self.partitioners for f in each.findings))
 
     def prepare(self, program: ExportedProgram, boundary: Boundary) -> ExportedProgram:
         if not self.partitioners:
             return program
         program = without_layouts(program)
         first, *others = self.partitioners
-        for facts in (backend(backend_id(other)) for other in others):
-            if facts.is_at_risk(program):
-                draft = ProgramDraft(program)
-                self.findings += tuple(facts.mend(draft))
-                program = draft.finish()
-        if not isinstance(first, _EarlyPartitioner):
+        absorbs = boundary.has_channels_last and backend(first.backend_id).transposes
+        absorbs = absorbs and not rejects_copies(program)
+        has_xnnpack = any(each.backend_id == XNNPACK for each in self.partitioners)
+        program = xnnpack_gate.bypass_clones(program) if has_xnnpack else program
+        is_at_risk = has_xnnpack and xnnpack_faults.mendable(program, program.graph.nodes)
+        if not (absorbs or is_at_risk):
             return program
-        facts = backend(first.backend_id)
-        absorbs = boundary.has_channels_last and not rejects_copies(program)
-        if absorbs or facts.is_at_risk(program):
-            draft = ProgramDraft(first.partition_now(program), in_place=True)
-            self.findings += tuple(facts.mend(draft))
-            program = draft.finish()
+        draft = ProgramDraft(first.partition_now(program), in_place=True)
+        # XNNPACK has the tagged nodes if it is first, and may get the others if it comes later.
+        for is_tagged, takers in ((True, [first]), (False, others)):
+            if any(each.backend_id == XNNPACK for each in takers):
+                share = [n for n in draft.root.graph.nodes if (TAG in n.meta) == is_tagged]
+                self._findings += xnnpack_faults.mend(draft, share)
+        program = draft.finish()
         if absorbs:
             absorption = _Absorption(first.backend_id, is_last=not others)
-            self.findings += tuple(absorption.run(program, boundary))
+            self._findings += absorption.run(program, boundary)
         return program
 
 
-class _EarlyPartitioner(Partitioner):  # type: ignore[misc]
-    """Stands for a partitioner that may be asked early, while the graph can still change."""
+class _Steered(Partitioner):  # type: ignore[misc]
+    """Stands for a partitioner, which may be asked early, while the graph can still change."""
 
-    def __init__(self, partitioner: Partitioner) -> None:
+    def __init__(self, partitioner: Partitioner, shared: Collection[str]) -> None:
         super().__init__()
-        self._partitioner = partitioner
+        self._partitioner, self._shared = partitioner, shared
         self._tags: dict[str, Any] | None = None
         self.backend_id = backend_id(partitioner)
+        self.findings: list[Finding] = []
+        is_stock = not isinstance(partitioner, RulePartitioner)
+        has_configs = isinstance(partitioner, ConfigerationBasedPartitioner)
+        self._needs_gate = self.backend_id == XNNPACK and is_stock and has_configs
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> Any:
         return self._partitioner.transform_for_pre_decomposition(exported_program)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
-        return self._partitioner.ops_to_not_decompose(ep)
+        given = self._partitioner.ops_to_not_decompose(ep)
+        return xnnpack_gate.ops_to_not_decompose(given) if self._needs_gate else given
 
     def partition_now(self, program: ExportedProgram) -> Any:
-        result = self._partitioner(lift_constant_tensor_pass(ProgramDraft(program).finish()))
+        result = self._ask(lift_constant_tensor_pass(ProgramDraft(program).finish()), is_early=True)
         self._tags = result.partition_tags
         return result.tagged_exported_program
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         if self._tags is None:
-            return self._partitioner(exported_program)
+            return self._ask(exported_program, is_early=False)
         return PartitionResult(exported_program, self._tags)
+
+    def _ask(self, program: ExportedProgram, *, is_early: bool) -> PartitionResult:
+        if self._needs_gate:
+            result, self.findings = xnnpack_gate.partition(
+                self._partitioner, operator.call, program, will_mend=is_early
+            )
+            for finding in self.findings:
+                advice = "The rules that mend this run in core_dimorder.xnnpack.XnnpackPartitioner."
+                warnings.warn(f"{finding}\n{advice}", stacklevel=2)
+        else:
+            result = self._partitioner(program)
+        # A delegate keeps its own copy of a buffer that is tagged for it.
+        for node, name in buffers_of(result.tagged_exported_program).items():
+            if name in self._shared:
+                node.meta.pop(TAG, None)
+        return result
 
 
 class _Absorption:

@@ -1,14 +1,13 @@
-"""Keep a program clear of XNNPACK's own faults with layouts."""
+"""What XNNPACK gets wrong, and the mends that need no rule. `xnnpack_gate.py` refuses the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from core_dimorder._upstream import (
-    LAYOUT_CLONE,
-    LAYOUT_COPY,
+    EDGE_DEQUANTIZE,
     SOFTMAX,
     TAG,
     TO_COPY,
@@ -22,7 +21,9 @@ from core_dimorder.graph import (
     arguments,
     is_convolution,
     is_dequantize,
+    is_static,
     is_tensor,
+    name_of,
     operand,
     operator_of,
     packet_of,
@@ -32,6 +33,7 @@ from core_dimorder.graph import (
 )
 from core_dimorder.graph.drafts import ProgramDraft
 from core_dimorder.graph.restriding import insert_call
+from core_dimorder.graph.state import buffers_of
 from core_dimorder.layout.boundary import RULE
 from core_dimorder.layout.rewrite import insert_copy
 from core_dimorder.layout.strides import Layout
@@ -40,32 +42,75 @@ from core_dimorder.rules.rule import Rewrite, Rule
 
 aten = torch.ops.aten
 
-_CLONES = (LAYOUT_COPY, LAYOUT_CLONE)
 _CONVOLUTIONS = CONVOLUTIONS - {aten.conv3d, aten.conv_transpose3d}  # XNNPACK has neither.
+_LAYERS = {*_CONVOLUTIONS, aten.linear}
+_OTHER_STORERS = ("addmm", "mm", "matmul", "prelu")
+_OVER_CHANNELS = "in NHWC would take it over the channels"
+_OVERTAKES = "would transpose its operand for the sake of a later reader"
 
 
-def is_at_risk(program: ExportedProgram) -> bool:
+def stores(reader: Node, tensor: Node) -> bool:
+    """Whether XNNPACK keeps its own copy of `tensor` for `reader`. Others it reads on each run."""
+    name = name_of(reader)
+    takes_weights = packet_of(reader) in _LAYERS or name in _OTHER_STORERS or "batch_norm" in name
+    is_weight = takes_weights and (name == "addmm" or tensor is not operand(reader))
+    return is_dequantize(reader) or (is_weight and (name != "matmul" or rank(tensor) == 2))
+
+
+def read_on_each_run(program: ExportedProgram, buffers: Collection[str]) -> None:
+    """Put a clone between these buffers and the readers for which XNNPACK would store them."""
+    for node, name in buffers_of(program).items():
+        for reader in [user for user in node.users if name in buffers and stores(user, node)]:
+            reader.replace_input_with(node, insert_call(reader, aten.clone.default, node))
+            program.graph_module.recompile()
+
+
+def resize_factors(node: Node) -> list[float]:
+    """PyTorch copies an axis that keeps its size, whatever its factor."""
+    x, _, _, factors = arguments(node).values()
+    axes = zip(shape(x)[2:], shape(node)[2:], factors or (), strict=False)
+    return [1.0 if old == new else factor for old, new, factor in axes]
+
+
+def has_other_steps(node: Node) -> bool:
+    """Whether PyTorch steps through a resize by its `scale_factor`, and XNNPACK by its sizes."""
+    if operator_of(node) is not aten.upsample_bilinear2d.vec or not is_static(node):
+        return False
+    axes = zip(shape(operand(node))[2:], shape(node)[2:], resize_factors(node), strict=False)
+    is_off = any(abs(old * factor - new) > 1e-6 for old, new, factor in axes)
+    return is_off and not arguments(node)["align_corners"]
+
+
+def mendable(program: ExportedProgram, share: Collection[Node]) -> dict[Node, str]:
+    """The nodes among XNNPACK's `share` that `mend` would change, with what XNNPACK does wrong."""
     context = Context.of(program)
-    return bool(_exposed_softmaxes(program.graph)) or any(
-        node.target in _CLONES or _unshare_weight(node, context) for node in program.graph.nodes
-    )
+    sharers = (n for n in share if _unshare_weight(n, context) or _unshare_bias(n, context))
+    found = dict.fromkeys(sharers, "would change a constant that it shares with another operator")
+    found |= {reader: _OVERTAKES for _, reader in _overtaken_readers(share)}
+    return found | dict.fromkeys(_exposed_softmaxes(share), _OVER_CHANNELS)
 
 
-def mend(draft: ProgramDraft) -> list[Finding]:
-    """Before partitioning no node has a tag, so any two nodes may come to share a partition."""
-    graph, context, findings = draft.root.graph, Context(draft, None), []
-    _release_pass_through_clones(graph)
-    _release_doubled_clones(graph)
-    for node in graph.nodes:
-        if rewrite := _unshare_weight(node, context):
-            (((reader, shared), value),) = rewrite.constants.items()
-            own = draft.store(value)
-            own.meta |= provenance(shared) | _tag_of(node)
-            reader.replace_input_with(shared, own)
-            findings.append(Finding.at(node, rule=RULE, kind="rewritten", reason=rewrite.reason))
-    for node in _exposed_softmaxes(graph):
+def mend(draft: ProgramDraft, share: Collection[Node]) -> list[Finding]:
+    """Nodes that have no tag yet may all come to be in one partition."""
+    context, findings = Context(draft, None), []
+    for node in share:
+        for unshare in (_unshare_weight, _unshare_bias):
+            if rewrite := unshare(node, context):
+                (((reader, shared), value),) = rewrite.constants.items()
+                own = draft.store(value)
+                own.meta |= provenance(shared) | _tag_of(node)
+                reader.replace_input_with(shared, own)
+                reason = rewrite.reason
+                findings.append(Finding.at(node, rule=RULE, kind="rewritten", reason=reason))
+    for value, reader in _overtaken_readers(share):
+        own = insert_call(reader, value.target, *value.args, **value.kwargs)
+        own.meta |= _tag_of(reader)
+        reader.replace_input_with(value, own)
+        reason = f"given a dequantize of its own: XNNPACK {_OVERTAKES}"
+        findings.append(Finding.at(reader, rule=RULE, kind="rewritten", reason=reason))
+    for node in _exposed_softmaxes(share):
         _shield(node, skips_dim_order=rejects_copies(draft.program))
-        reason = "given a contiguous operand: in NHWC, XNNPACK would take it over the channels"
+        reason = f"given a contiguous operand: XNNPACK {_OVER_CHANNELS}"
         findings.append(Finding.at(node, rule=RULE, kind="rewritten", reason=reason))
     return findings
 
@@ -77,13 +122,26 @@ def _unshare_weight(node: Node, context: Context) -> Rewrite | None:
     reader, weight = node, arguments(node)["weight"]
     if is_dequantize(weight) and len(weight.users) == 1:
         reader, weight = weight, operand(weight)
-    if (value := context.stored(weight)) is None or len(_forms(weight, node.meta.get(TAG))) < 2:
+    if len(_forms(weight, node.meta.get(TAG))) < 2 or (value := context.stored(weight)) is None:
         return None
     reason = "given its own copy of a shared weight, which XNNPACK would transpose for all readers"
     return Rewrite(reason, {}, constants={(reader, weight): value.detach().clone()}, is_needed=True)
 
 
+def _unshare_bias(node: Node, context: Context) -> Rewrite | None:
+    """XNNPACK stores a bias once, as integers at the scale of the first layer that reads it."""
+    given = arguments(node) if packet_of(node) in _LAYERS else {}
+    if (bias := given.get("bias")) is None or not is_dequantize(given["weight"]):
+        return None
+    readers = [user for user in bias.users if _tag_of(user) == _tag_of(node)]
+    if len(readers) < 2 or (value := context.stored(bias)) is None:
+        return None
+    reason = "given its own copy of a shared bias, which XNNPACK would quantize for all readers"
+    return Rewrite(reason, {}, constants={(node, bias): value.detach().clone()}, is_needed=True)
+
+
 UNSHARE_WEIGHT = Rule("unshare-weight", _CONVOLUTIONS, _unshare_weight)
+UNSHARE_BIAS = Rule("unshare-bias", _LAYERS, _unshare_bias)
 
 
 def _forms(weight: Node, tag: object) -> set[object]:
@@ -105,69 +163,38 @@ def _tag_of(node: Node) -> dict[str, object]:
     return {TAG: node.meta[TAG]} if TAG in node.meta else {}
 
 
-def _release_pass_through_clones(graph: Graph) -> None:
-    """XNNPACK drops a clone, and then fails if that leaves an input of its own as an output."""
-    for node in graph.nodes:
-        tag = node.meta.get(TAG)
-        if tag is None or all(user.meta.get(TAG) == tag for user in node.users):
-            continue
-        clones, source = [], node
-        while source.target in _CLONES and source.meta.get(TAG) == tag:
-            clones.append(source)
-            source = operand(source)
-        if source.meta.get(TAG) != tag:
-            for clone in clones:
-                del clone.meta[TAG]
-
-
-def doubled_clones(partition_of: Mapping[Node, object]) -> dict[Node, Node]:
-    """The clones that XNNPACK would drop to find one value as two outputs, each with that value."""
-    outputs: dict[Node, list[Node]] = {}
-    for node, partition in partition_of.items():
-        if all(partition_of.get(user) == partition for user in node.users):
-            continue
-        source = node
-        while _is_dropped(source) and partition_of.get(operand(source)) == partition:
-            source = operand(source)
-        outputs.setdefault(source, []).append(node)
-    return {
-        clone: source
-        for source, same in outputs.items()
-        for clone in same
-        if len(same) > 1 and clone is not source
-    }
-
-
-def _is_dropped(node: Node) -> bool:
-    return node.target == LAYOUT_CLONE and bool(
-        node.meta["val"].dim_order() == operand(node).meta["val"].dim_order()
-    )
-
-
-def _release_doubled_clones(graph: Graph) -> None:
-    tags = {node: node.meta[TAG] for node in graph.nodes if TAG in node.meta}
-    for clone, source in doubled_clones(tags).items():
-        # Readers inside the delegate cannot wait for a clone that is made after it.
-        for user in [user for user in clone.users if _tag_of(user) == _tag_of(source)]:
-            user.replace_input_with(clone, source)
-        clone.replace_input_with(operand(clone), source)
-        del clone.meta[TAG]
-
-
-def _exposed_softmaxes(graph: Graph) -> list[Node]:
-    """After a convolution XNNPACK holds NHWC, and takes a softmax over W for one over C."""
+def _in_nhwc(share: Collection[Node]) -> set[Node]:
+    """The values that XNNPACK holds in NHWC, as it does from a convolution on."""
     makes_nhwc, makes_nchw = xnnpack_layout_operators()
-    is_partitioned = any(TAG in node.meta for node in graph.nodes)
-    in_nhwc: set[Node] = set()
-    for node in graph.nodes:
-        if node.target in makes_nchw or (is_partitioned and TAG not in node.meta):
-            continue
-        sources = [n for n in node.all_input_nodes if n.meta.get(TAG) == node.meta.get(TAG)]
+    found: set[Node] = set()
+    for node in (node for node in share if node.target not in makes_nchw):
+        sources = [n for n in node.all_input_nodes if _tag_of(n) == _tag_of(node)]
         keeps_rank = not is_tensor(node) or rank(node) == 4
-        if keeps_rank and (node.target in makes_nhwc or not in_nhwc.isdisjoint(sources)):
-            in_nhwc.add(node)
-    softmaxes = graph.find_nodes(op="call_function", target=SOFTMAX)
-    return [node for node in softmaxes if node in in_nhwc and node.args[1] in (3, -1)]
+        if keeps_rank and (node.target in makes_nhwc or not found.isdisjoint(sources)):
+            found.add(node)
+    return found
+
+
+def _exposed_softmaxes(share: Collection[Node]) -> list[Node]:
+    """In NHWC, XNNPACK takes a softmax over W for one over C."""
+    return [n for n in sorted(_in_nhwc(share)) if n.target == SOFTMAX and n.args[1] in (3, -1)]
+
+
+def _overtaken_readers(share: Collection[Node]) -> list[tuple[Node, Node]]:
+    """Each dequantize with a reader that would get it in another layout than it was built for.
+
+    When one reader needs a transpose, XNNPACK gives that to all of them, the earlier ones too.
+    """
+    in_nhwc, members, found = _in_nhwc(share), set(share), []
+    makes_nhwc, _ = xnnpack_layout_operators()
+    for value in (node for node in share if node.target == EDGE_DEQUANTIZE):
+        inside = sorted(u for u in value.users if u in members and _tag_of(u) == _tag_of(value))
+        layouts = [user in in_nhwc or user.target in makes_nhwc for user in inside]
+        if len(value.users) > len(inside):
+            layouts.append(False)  # A delegate's results come last, and are in NCHW.
+        if len(set(layouts)) > 1 and (value in in_nhwc) == layouts[0]:
+            found += [(value, user) for user in inside[: layouts.index(not layouts[0])]]
+    return found
 
 
 def _shield(softmax: Node, *, skips_dim_order: bool) -> None:

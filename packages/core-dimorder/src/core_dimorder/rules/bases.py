@@ -4,6 +4,7 @@ class MyPartitioner(RulePartitioner, StockPartitioner):
     RULES = (MY_RULE,)
 """
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -14,14 +15,29 @@ from torch.fx import GraphModule, Node
 
 from core_dimorder.findings import Finding
 from core_dimorder.graph import graph_modules
+from core_dimorder.graph.state import initialized_buffers, store_initial_values, without_gradients
 from core_dimorder.rules.driver import Model, apply_rules
+from core_dimorder.rules.functional import functionalize
 from core_dimorder.rules.rule import Rule
 from core_dimorder.rules.scope import Scope
 from core_dimorder.versions import require_hooks
 
+#: In the metadata of an ATen program: the backend that gets the first pick of its operators.
+FIRST_BACKEND = "core_dimorder.first_backend"
+_NO_RULES = (
+    "The rules of {} did not run, since to_backend can rewrite nothing. What the backend would get "
+    "wrong stays on the CPU. Lower with to_edge_transform_and_lower to run them."
+)
+
+
+def backend_id(partitioner: object) -> str:
+    return str(getattr(getattr(partitioner, "delegation_spec", None), "backend_id", ""))
+
 
 class _RunsRules:
     RULES: ClassVar[tuple[Rule[Any], ...]] = ()
+    #: Whether another backend comes first. That one would get what the optional rules make.
+    is_fallback = False
 
     def __init__(
         self,
@@ -59,6 +75,7 @@ class _RunsRules:
         """`apply_rules`, within the user's limits and with what is known of the other methods."""
         # ExecuTorch makes a program's outputs contiguous, so their strides do not matter.
         keeps = isinstance(model, GraphModule)
+        rules = [rule for rule in rules if not (rule.is_optional and self.is_fallback)]
         return apply_rules(
             model, rules, target=target, keep_output_strides=keeps, scope=self._scope
         )
@@ -81,6 +98,10 @@ class RulePartitioner(_RunsRules):
         #: What `rewrite` found in each method that is not yet known to be part of a lowering.
         self._rewritten: list[list[Finding]] = []
         self._is_partitioning = False
+        #: Whether the program in `place` has been through `rewrite`, which `to_backend` skips.
+        self.rules_ran = False
+        #: The written buffers of the latest model that do not start at zero, by name.
+        self.initialized: set[str] = set()
         self._forget_methods()
 
     def _stock_stores(self, buffer: Node) -> bool:
@@ -103,7 +124,10 @@ class RulePartitioner(_RunsRules):
         # A lowering rewrites all its methods and then partitions them all.
         if self._is_partitioning:
             self.findings, self._rewritten, self._is_partitioning = [], [], False
+            self.initialized = set()
         program, start = exported_program, len(self.findings)
+        first = program.graph_module.meta.get(FIRST_BACKEND, backend_id(self))
+        self.is_fallback = first != backend_id(self)
         if program.dialect != "EDGE":
             try:
                 self._scope.take(program)
@@ -113,12 +137,23 @@ class RulePartitioner(_RunsRules):
                 self._rewritten, self._is_partitioning = [], True
                 raise
             self.report(findings)
+            program = without_gradients(program)
+            self.initialized |= initialized_buffers(program)
+        if program is not exported_program:
+            program.graph_module.meta[FIRST_BACKEND] = first
         self._rewritten.append(self.findings[start:])
         result: ExportedProgram = super().transform_for_pre_decomposition(program)  # type: ignore[misc]
         self._scope.others.append(result)
         return result
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        self.rules_ran = bool(self._rewritten)
+        if not self.rules_ran:
+            self.initialized = set()
+            warnings.warn(_NO_RULES.format(type(self).__name__), stacklevel=2)
+        # With several methods, loading one could reset a buffer that another has written.
+        if len(self._scope.others) == 1 and not self._scope.is_complete:
+            store_initial_values(exported_program, exported_program.graph, self.initialized)
         # ExecuTorch does not say when a lowering fails half way. One that got here with n methods
         # made the last n rewrites, so each call claims one more, and the older ones are dropped.
         kept = self.findings if self._is_partitioning or not self._rewritten else []
@@ -161,8 +196,9 @@ class RuleQuantizer(_RunsRules):
         # torchao hands over each loop body again, after the model that the body belongs to.
         if model not in self._bodies:
             self.findings, self._bodies = [], []
-            model, findings = self.rewrite(model)
-            self.report(findings)
+            for step in (functionalize, self.rewrite):
+                model, findings = step(model)
+                self.report(findings)
         result: GraphModule = super().transform_for_annotation(model)  # type: ignore[misc]
         self._bodies += list(graph_modules(result))[1:]
         return result

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from core_dimorder.graph import aliasing, dtype, rank
+from core_dimorder.graph import dtype, rank
 from core_dimorder.graph.drafts import ADDED, Draft, ProgramDraft
+from core_dimorder.graph.state import written_buffers
 
 
 @dataclass
@@ -42,14 +43,9 @@ class Scope:
 
     def add(self, methods: Iterable[ExportedProgram]) -> None:
         for program in methods:
-            draft = ProgramDraft(program, in_place=True)
             self.others.append(program)
-            self.original += draft.tensors()
-            self._written |= {
-                name
-                for node, name in draft.buffers().items()
-                if draft.stored(node) is None or aliasing.is_written(node)
-            }
+            self.original += ProgramDraft(program, in_place=True).tensors()
+            self._written |= written_buffers(program)
         if missed := sorted(self._written & self._tables):
             raise ValueError(
                 f"One method writes the buffer {missed[0]!r}, which an earlier one took for a "

@@ -49,7 +49,7 @@ def splice(draft: Draft, rewrite: Rewrite, *, keep_output_strides: bool) -> list
         like = None if node in rewrite.reshaped else node.meta["val"]
         traced, operands = _trace(draft, node, like, _as_call(replacement), successors)
         origin = rewrite.origin or node
-        successors[node] = result = _inline(draft, node, origin, traced, operands, added)
+        successors[node] = result = inline(draft, node, origin, traced, operands, added)
         if isinstance(result, Node):
             swaps = [(node, result, users)]
         else:
@@ -161,7 +161,7 @@ def _may_alias(draft: Draft, node: Node, operands: list[Node]) -> bool:
     return not any(aliasing.is_written(value, after=node) for value in (node, *operands))
 
 
-def _inline(
+def inline(
     draft: Draft,
     node: Node,
     origin: Node,
@@ -169,6 +169,7 @@ def _inline(
     operands: list[Node],
     added: list[Node],
 ) -> Any:
+    """Copy `traced` to the place of `node`, list the copies in `added`, and return its results."""
     graph = node.graph
     position = node.next if node in operands else node
     values = dict(zip(traced.graph.find_nodes(op="placeholder"), operands, strict=True))

@@ -26,19 +26,21 @@ def trace(
     shape_env = fake_mode.shape_env
     # The shape environment belongs to the caller's program, so tracing must not add guards to it.
     with fake_mode, shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
-        # Nodes can share one fake tensor, and the tracer tells operands apart by identity.
-        fresh = [_fresh(value) if isinstance(value, Tensor) else value for value in operands]
-        forbidden = [] if may_alias else [value for value in fresh if isinstance(value, Tensor)]
+        examples = list(map(fresh, operands))
+        forbidden = [] if may_alias else [value for value in examples if isinstance(value, Tensor)]
 
         def conformed(*values: object) -> object:
             return _conform(function(*values), like, forbidden)
 
-        traced: GraphModule = make_fx(conformed, pre_dispatch=True)(*fresh)
+        traced: GraphModule = make_fx(conformed, pre_dispatch=True)(*examples)
     traced.graph.eliminate_dead_code()
     return traced
 
 
-def _fresh(value: Tensor) -> Tensor:
+def fresh(value: object) -> object:
+    """Nodes can share one fake tensor, and the tracer tells operands apart by identity."""
+    if not isinstance(value, Tensor):
+        return value
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
 

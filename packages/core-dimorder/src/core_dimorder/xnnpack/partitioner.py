@@ -7,22 +7,17 @@ import torch
 from executorch.backends.xnnpack.partition import xnnpack_partitioner as stock
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
-from executorch.exir.backend.canonical_partitioners.pattern_op_partitioner import (
-    generate_grouped_partitions_from_list_of_nodes,
-)
+from executorch.exir.backend.partitioner import PartitionResult
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
-from torch.fx.passes.infra.partitioner import Partition
 
 from core_dimorder.findings import Finding
 from core_dimorder.graph import (
     all_nodes,
     arguments,
-    dtype,
     is_dequantize,
     is_static,
-    name_of,
     operand,
     operator_of,
     qparams_of,
@@ -30,12 +25,12 @@ from core_dimorder.graph import (
     shared_qparams,
     tensor_of,
 )
+from core_dimorder.layout import xnnpack_gate
 from core_dimorder.layout.strides import Layout, declared_layout
-from core_dimorder.layout.xnnpack_faults import doubled_clones
+from core_dimorder.layout.xnnpack_faults import stores
 from core_dimorder.rules.bases import RulePartitioner
 from core_dimorder.xnnpack.rules import FOR_NUMBERS, FOR_SPEED
-from core_dimorder.xnnpack.rules.bilinear import has_other_steps
-from core_dimorder.xnnpack.rules.forecasts import DELEGATED, Cpu, can_slice
+from core_dimorder.xnnpack.rules.forecasts import Cpu, can_slice
 
 
 class XnnpackPartitioner(RulePartitioner, stock.XnnpackPartitioner):  # type: ignore[misc]
@@ -56,10 +51,13 @@ class XnnpackPartitioner(RulePartitioner, stock.XnnpackPartitioner):  # type: ig
 
     def rewrite(self, program: ExportedProgram) -> tuple[ExportedProgram, list[Finding]]:
         reason = self._restriction() or _obstacle(program)
+        left_out = FOR_SPEED if reason else ()
+        if self.is_fallback:  # The gate stands in for the rules for numbers.
+            reason, left_out = "another backend comes first, and would get their work", self.RULES
+        rules = [rule for rule in self.rules if rule not in left_out]
+        program, findings = self.apply(program, rules, self.cpu)
         if reason is None:
-            return self.apply(program, self.rules, self.cpu)
-        others = [rule for rule in self.rules if rule not in FOR_SPEED]
-        program, findings = self.apply(program, others, self.cpu)
+            return program, findings
         reason = f"lowered without the rules for speed: {reason}"
         output = program.graph.output_node()
         return program, [
@@ -68,13 +66,16 @@ class XnnpackPartitioner(RulePartitioner, stock.XnnpackPartitioner):  # type: ig
         ]
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool]]:
-        operators, is_kept = super().ops_to_not_decompose(ep)
-        return operators, lambda node: is_kept(node) and not has_other_steps(node)
+        return xnnpack_gate.ops_to_not_decompose(super().ops_to_not_decompose(ep))
+
+    def place(self, program: ExportedProgram) -> PartitionResult:
+        result, findings = xnnpack_gate.partition(self, RulePartitioner.place, program)
+        self.report(findings)
+        return result
 
     def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
-        """The groups that stock would delegate, less wrong resizes, plus dynamic slices."""
+        """The groups that stock would delegate, and dynamic slices."""
         groups: list[list[Node]] = super().get_matched_nodes_from_configs(ep)
-        groups = [group for group in groups if not any(map(has_other_steps, group))]
         taken = {node for group in groups for node in group}
         if self._restriction() is None:
             config = self.target_partitioner_configs["slice_copy.Tensor"]
@@ -84,19 +85,8 @@ class XnnpackPartitioner(RulePartitioner, stock.XnnpackPartitioner):  # type: ig
                     groups.append(config.get_node_and_deps(node, ep))
         return groups
 
-    def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
-        """Stock's partitions, without the clones that XNNPACK could not give as outputs."""
-        partitions: list[Partition] = super().generate_partitions(ep)
-        on_cpu: set[Node] = set()
-        while clones := doubled_clones({n: part.id for part in partitions for n in part.nodes}):
-            on_cpu.update(clones)
-            groups = list(filter(on_cpu.isdisjoint, self.get_matched_nodes_from_configs(ep)))
-            partitions = generate_grouped_partitions_from_list_of_nodes(ep.graph_module, groups)
-        return partitions
-
     def _stock_stores(self, buffer: Node) -> bool:
-        is_taken = dtype(buffer) in (torch.float32, torch.float16, torch.int8)
-        return any(is_dequantize(n) or (is_taken and name_of(n) in DELEGATED) for n in buffer.users)
+        return all(stores(reader, buffer) for reader in buffer.users)
 
     def _restriction(self) -> str | None:
         """Why this partitioner might leave the operators that the rules make on the CPU."""

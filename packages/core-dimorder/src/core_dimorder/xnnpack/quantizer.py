@@ -12,6 +12,7 @@ from core_dimorder.findings import Finding
 from core_dimorder.graph import name_of, operand
 from core_dimorder.movement.pads import Pad
 from core_dimorder.rules.bases import RuleQuantizer
+from core_dimorder.xnnpack.masks import masked_values
 from core_dimorder.xnnpack.rules import BEFORE_CALIBRATION, BEFORE_QUANTIZATION
 
 
@@ -37,14 +38,15 @@ class XNNPACKQuantizer(RuleQuantizer, stock.XNNPACKQuantizer):  # type: ignore[m
         )
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        """Stock's annotations, but scores are not given the scale of the values beside them.
+        """Stock's annotations, but scores are not given the scale of a mask or a box.
 
         And a pad or its like between two quantized operators keeps the scale of its operand. With
         an observer on each side, stock rounds the same values twice.
         """
-        for node in mixed_ranges(model.graph):
+        mixed, masked = mixed_ranges(model.graph), masked_values(model)
+        for node in [*mixed, *(node for node in sorted(masked) if node.op == "call_function")]:
             node.meta.setdefault(Q_ANNOTATION_KEY, QuantizationAnnotation(_annotated=True))
-            if name_of(node) == "cat":
+            if name_of(node) == ("add" if node in masked else "cat"):
                 reason = "left in floats: one scale for all its parts would round the scores away"
                 self.report([Finding.at(node, rule="mixed-ranges", kind="notice", reason=reason)])
         super().annotate(model)

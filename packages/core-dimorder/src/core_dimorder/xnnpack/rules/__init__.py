@@ -1,7 +1,7 @@
 """The forms that XNNPACK wants. At each node, the first rule that offers a rewrite wins."""
 
 from core_dimorder.camera import Abilities, drop_monotonic, front_end_rules
-from core_dimorder.layout.xnnpack_faults import UNSHARE_WEIGHT
+from core_dimorder.layout.xnnpack_faults import UNSHARE_BIAS, UNSHARE_WEIGHT
 from core_dimorder.reorder.shuffle_folding import FOLD_PERMUTATION
 from core_dimorder.rewrites import fold_norm
 from core_dimorder.rules.rule import optional
@@ -67,7 +67,7 @@ FOR_SPEED = optional(
 FOR_NUMBERS = (
     fold_norm,
     UNSHARE_WEIGHT,
-    constants.unshare_bias,
+    UNSHARE_BIAS,
     quantize_pad,
     unsharing(softmax.softmax_in_nhwc),
 )

@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder.graph import arguments, dtype, is_static, operand, operator_of, shape
+from core_dimorder.graph import dtype, is_static, shape
+from core_dimorder.layout.xnnpack_faults import has_other_steps, resize_factors
 from core_dimorder.movement import cut
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
@@ -27,21 +28,6 @@ from core_dimorder.xnnpack.rules.upsampling import whole_factors
 
 BILINEAR = torch.ops.aten.upsample_bilinear2d.vec
 _MAX_DENOMINATOR = 8
-
-
-def _factors(node: Node) -> list[float]:
-    """PyTorch copies an axis that keeps its size, whatever its factor."""
-    x, _, _, factors = arguments(node).values()
-    axes = zip(shape(x)[2:], shape(node)[2:], factors or (), strict=False)
-    return [1.0 if old == new else factor for old, new, factor in axes]
-
-
-def has_other_steps(node: Node) -> bool:
-    """Whether `node` is a resize of static sizes that XNNPACK would get wrong."""
-    if operator_of(node) is not BILINEAR or not is_static(node) or arguments(node)["align_corners"]:
-        return False
-    axes = zip(shape(operand(node))[2:], shape(node)[2:], _factors(node), strict=False)
-    return any(abs(old * factor - new) > 1e-6 for old, new, factor in axes)
 
 
 def by_whole_sizes(x: Tensor, factors: list[Fraction], sizes: list[int]) -> Tensor:
@@ -59,8 +45,9 @@ def by_whole_sizes(x: Tensor, factors: list[Fraction], sizes: list[int]) -> Tens
 def fractional_scale(node: Node, context: Context, *, x: Any) -> Rewrite | None:
     if not has_other_steps(node):
         return None
-    factors = [Fraction(factor).limit_denominator(_MAX_DENOMINATOR) for factor in _factors(node)]
-    is_simple = all(abs(a - b) < 1e-9 for a, b in zip(factors, _factors(node), strict=True))
+    given = resize_factors(node)
+    factors = [Fraction(factor).limit_denominator(_MAX_DENOMINATOR) for factor in given]
+    is_simple = all(abs(a - b) < 1e-9 for a, b in zip(factors, given, strict=True))
     require(is_simple, "it runs on the CPU, since XNNPACK would ignore its scale_factor")
     require_support(node)
     reason = "padded to sizes that its scale_factor fits, since XNNPACK ignores that factor"

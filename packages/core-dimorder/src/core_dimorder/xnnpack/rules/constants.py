@@ -1,4 +1,4 @@
-"""Constants: folded, kept from forcing XNNPACK out of NHWC, and not shared where that is wrong.
+"""Constants: folded, and kept from forcing XNNPACK out of NHWC.
 
 XNNPACK never transposes a stored constant. It transposes the other operand instead, and back again
 for the next convolution. A constant that comes out of a reshape is transposed like any value:
@@ -16,9 +16,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from core_dimorder.graph import (
-    CONVOLUTIONS,
     dtype,
-    is_dequantize,
     is_tensor,
     is_unit,
     name_of,
@@ -79,19 +77,6 @@ def broadcast(node: Node, context: Context) -> Rewrite | None:
         "its constant is given as a reshape, so that XNNPACK stays in NHWC",
         {node: partial(_with_reshaped, operator_of(node), x, flat, sizes, is_first)},
     )
-
-
-@rule("unshare-bias", *CONVOLUTIONS, aten.linear)
-def unshare_bias(
-    node: Node, context: Context, *, weight: Node, bias: Node | None
-) -> Rewrite | None:
-    """XNNPACK stores a bias once, as integers at the scale of the first layer that reads it."""
-    if bias is None or len(bias.users) == 1 or not is_dequantize(weight):
-        return None
-    if (value := context.stored(bias)) is None:
-        return None
-    reason = "given its own copy of a shared bias, which XNNPACK would quantize for all readers"
-    return Rewrite(reason, {}, constants={(node, bias): value.detach().clone()}, is_needed=True)
 
 
 FOLD = constant_folding(trainable=True, leaves=_is_reshaped_for_arithmetic)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from core_dimorder._upstream import xnnpack_quantizes_pads
 from core_dimorder.graph import (
     DEQUANTIZE,
     QUANTIZE,
@@ -25,7 +26,6 @@ from core_dimorder.movement import pads
 from core_dimorder.rules.checks import rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
-from core_dimorder.xnnpack._upstream import QUANTIZES_PADS
 
 
 def unsharing(rule: Rule[Any]) -> Rule[Any]:
@@ -61,11 +61,11 @@ def quantize_pad(node: Node, context: Context) -> Rewrite | None:
     That does not load. It leaves a pad alone if a quantize follows, and zero is exact at any scale.
     """
     pad = pads.Pad.of(node)
-    if not (QUANTIZES_PADS and pad and pad.mode == "constant" and pad.x.target is DEQUANTIZE):
+    if not (pad and pad.mode == "constant" and pad.x.target is DEQUANTIZE):
         return None
     if pad.value != 0 or not node.users or any(user.target is QUANTIZE for user in node.users):
         return None
-    if context.is_constant(node) or dtype(node) != torch.float32:
+    if context.is_constant(node) or dtype(node) != torch.float32 or not xnnpack_quantizes_pads():
         return None
     qparams = pad.x.args[1:]
 
