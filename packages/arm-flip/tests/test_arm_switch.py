@@ -59,12 +59,14 @@ def compile_with_arms_script(folder, monkeypatch, *options):
 
 @pytest.mark.sweep
 def test_arms_compiler_script_delegates_the_whole_model(tmp_path, monkeypatch, capsys):
+    on_stock = compile_with_arms_script(tmp_path, monkeypatch, "-d", "-t", U55)
+    assert b"aten::flip" in on_stock
     with enabled():
         pte = compile_with_arms_script(tmp_path, monkeypatch, "-d", "-t", U55)
     assert "core_dimorder: rewritten: 1" in capsys.readouterr().err
     assert b"EthosUBackend" in pte
     assert b"aten::flip" not in pte
-    assert b"aten::flip" in compile_with_arms_script(tmp_path, monkeypatch, "-d", "-t", U55)
+    assert compile_with_arms_script(tmp_path, monkeypatch, "-d", "-t", U55) == on_stock
 
 
 @pytest.mark.sweep

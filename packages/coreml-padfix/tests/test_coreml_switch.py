@@ -21,6 +21,7 @@ def test_a_pad_is_delegated_with_the_callers_precision():
     assert findings
     assert (lowered.delegates, lowered.on_cpu, check(lowered.pte)) == (1, [], [])
     lowered.assert_matches(model, x, tolerance=1e-6)
+    assert check(lower_on_stock(export(model, x), **FP32).pte), "stock's breaks a load rule again"
 
 
 @pytest.mark.filterwarnings("ignore:This API and all of its related functionality")
