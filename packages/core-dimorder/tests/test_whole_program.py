@@ -70,7 +70,7 @@ def test_a_limit_is_a_number_of_bytes(limit):
 
 def test_a_weight_that_another_method_keeps_is_not_stored_twice():
     conv, x = nn.Conv2d(64, 64, 5, padding=2), torch.randn(1, 64, 2, 2)
-    methods = {"fine": export(nn.Sequential(nn.Upsample(scale_factor=2), conv), x)}
+    methods = {"fine": export(nn.Sequential(nn.BatchNorm2d(64), nn.Upsample(None, 2), conv), x)}
 
     def lowered(entry, partitioner):
         given = {name: [partitioner()] for name in methods}

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from core_dimorder.movement import slices
+from core_dimorder.movement import slices, volumes
 from core_dimorder.rewrites.norms import by_means
 from core_dimorder.xnnpack.rules import (
     attention,
@@ -129,7 +129,7 @@ def test_a_layer_norm_over_channels_needs_no_permute(rng):
     weight, bias = torch.randn(2, channels)
     expected = F.layer_norm(x.movedim(1, 3), [channels], weight, bias, 0.1).movedim(3, 1)
     averages = torch.full((1, channels, 1, 1), 1 / channels)
-    close(means.over_channels(x, averages, weight, bias, torch.tensor([0.1])), expected)
+    close(means.over_channels(x, weight, bias, 0.1, averages), expected)
 
 
 def test_a_layer_norm_and_a_group_norm_hold_far_from_zero(rng):
@@ -138,7 +138,7 @@ def test_a_layer_norm_and_a_group_norm_hold_far_from_zero(rng):
     mean = partial(means.group_mean, groups=groups)
     close(by_means(x, weight, bias, 0.1, mean), F.group_norm(x, groups, weight, bias, 0.1))
     x, averages = x.movedim(1, 3), torch.full((1, 6), 1 / 6)
-    actual = means.over_rows(x, averages, weight, bias, torch.tensor([0.1]))
+    actual = means.over_rows(x, weight, bias, 0.1, averages)
     close(actual, F.layer_norm(x, [6], weight, bias, 0.1))
 
 
@@ -174,3 +174,12 @@ def test_a_resize_by_whole_factors_is_a_convolution_for_each_new_row(rng):
     x, factors = tensor(rng), pair(rng, 1, 8)
     actual = bilinear.by_tents(x, bilinear.tent_kernels(factors))
     close(actual, F.interpolate(x, scale_factor=factors, mode="bilinear"))
+
+
+def test_a_3d_convolution_is_a_2d_one_of_stacked_frames(rng):
+    stride, padding, dilation, window = ([rng.randint(1, n) for _ in "thw"] for n in (3, 3, 2, 3))
+    padding, groups = [each - 1 for each in padding], rng.choice([1, 2, 4])
+    x, weight = torch.randn(2, 4, rng.randint(5, 9), 5, 6), torch.randn(8, 4 // groups, *window)
+    settings = torch.randn(8), stride, padding, dilation, groups
+    actual = volumes.conv3d_in_2d(x, volumes.stacked_kernel(weight), *settings)
+    close(actual, F.conv3d(x, weight, *settings))

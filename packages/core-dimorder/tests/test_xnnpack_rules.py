@@ -45,6 +45,12 @@ def causal(x):
     return attend(x, x, x, torch.ones(6, 6, dtype=torch.bool).tril())
 
 
+def as_clip(*layers):
+    """`layers` on four channels of 3 frames."""
+    clip, image = Calls(lambda x: x.view(-1, 4, 3, 2, 8)), Calls(lambda x: x.reshape(-1, 4, 2, 8))
+    return nn.Sequential(clip, *layers, Calls(lambda x: x[:, :, :1].contiguous()), image)
+
+
 def widened(layer, channels=16):
     return nn.Sequential(nn.Conv2d(4, channels, 1), layer, nn.Conv2d(channels, 4, 1))
 
@@ -79,6 +85,14 @@ CASES = {
     "attention": Calls(lambda x: attend(x, x, x)),
     "attention with a constant mask": Calls(causal),
     "matmul": Calls(lambda x: x @ x.mT),
+    "matmul by a constant": Calls(lambda w, x: x.mT @ w.t(), torch.randn(8, 6)),
+    "matmul of a constant": Calls(torch.matmul, torch.randn(6, 6)),
+    "cast-constant": Calls(lambda x: 1 - x.tanh() / 2),
+    "cast-constant of bools": Calls(lambda x: (torch.arange(4) < 3).view(4, 1, 1) * x),
+    "hardsigmoid": nn.Hardsigmoid(),
+    "conv3d": as_clip(nn.Conv3d(4, 4, 3, padding="same"), norm(4, nn.BatchNorm3d), nn.ReLU()),
+    "conv3d with a stride": as_clip(nn.Conv3d(4, 4, 3, (2, 1, 1), 1, groups=2, bias=False)),
+    "conv3d along time": as_clip(nn.Conv3d(4, 4, (3, 1, 1), padding=(1, 0, 0))),
     "softmax over channels": Calls(lambda x: x.softmax(1)),
     "softmax over rows": Calls(lambda x: x.softmax(2)),
     "softmax by slices": Calls(lambda x: F.interpolate(x, (32, 32), mode="bilinear").softmax(1)),
@@ -87,7 +101,7 @@ CASES = {
         nn.Conv2d(4, 16, 1), nn.Conv2d(16, 48, 3, 1, 2, 2, groups=16), nn.Conv2d(48, 4, 1)
     ),
     "narrow-convolution": nn.Conv2d(4, 4, 7, padding=3),
-    "global-mean": Calls(lambda x: x.mean((2, 3)).view(-1, 4, 1, 1)),
+    "reduction of an image": Calls(lambda x: x.mean((2, 3)).view(-1, 4, 1, 1)),
     "channel-norm": widened(Calls(channel_norm, nn.LayerNorm(8)), 8),
     "instance-norm": widened(nn.InstanceNorm2d(16, affine=True)),
     "group-norm": widened(nn.GroupNorm(4, 32), 32),
@@ -227,7 +241,8 @@ def test_a_form_holds_for_every_size_in_a_range(name):
 
 @pytest.mark.parametrize("factors", [(1, 2), (2, 2), (3, 8), (5, 3)])
 def test_a_resize_under_a_dynamic_batch_is_delegated_and_right(factors):
-    model, x = nn.Upsample(None, factors, "bilinear"), torch.randn(2, 3, 2, 5)
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Upsample(None, factors, "bilinear"))
+    x = torch.randn(2, 3, 2, 5)
     pte = lower(model, x, dynamic_shapes=[{0: Dim("batch", max=4)}])
     assert (rewrites(pte.findings), pte.kernels) == ({"dynamic-resize", "pad"}, [])
     assert error(pte.load(), model, torch.cat([x, -x[:1]])) < 1e-6
@@ -290,11 +305,12 @@ def test_instance_norm_of_a_large_image_is_as_exact_as_stocks(size):
 
 @pytest.mark.parametrize("visible", [600, 590])
 def test_a_large_mask_that_repeats_one_row_needs_no_guard(visible):
-    def masked(x):
+    def masked(linear, x):
+        x = linear(x)
         keys = (torch.arange(600) < visible).to(torch.bool)
         return attend(x, x, x, keys.expand(1, 1, 600, 600).contiguous())
 
-    model, x = Calls(masked), torch.randn(1, 2, 600, 4)
+    model, x = Calls(masked, nn.Linear(4, 4)), torch.randn(1, 2, 600, 4)
     pte = lower(model, x)
     assert pte.kernels == []
     assert error(pte.load(), model, x) < 1e-5
@@ -306,7 +322,7 @@ def convolve_with_itself(x):
 
 
 def written_view(x):
-    x = x + 1
+    x = x + 1.0
     x[0].mul_(2)
     return x
 
@@ -322,6 +338,7 @@ def written_view(x):
             Calls(lambda m, x: attend(x, x, x, m), torch.ones(6, 6).tril(-1) > 0),
             "hides a whole row",
         ),
+        (Calls(lambda x: attend(x, x, x)), "may be infinite"),
         (Calls(lambda x: attend(x, x, x, dropout_p=0.5)), "dropout"),
         (Calls(lambda x: attend(x, x[:, :1], x[:, :1], enable_gqa=True)), "different batches"),
         (Calls(lambda x: x.softmax(1, torch.float64)), "changes the type"),
@@ -353,7 +370,7 @@ def test_the_bodies_of_control_flow_are_left_since_they_stay_on_the_cpu():
 
 
 def test_an_upsampling_with_two_readers_is_not_folded():
-    model = Calls(lambda conv, x: conv(up := upsample(x)) * up, nn.Conv2d(3, 3, 3, padding=1))
+    model = Calls(lambda conv, x: conv(up := upsample(conv(x))) * up, nn.Conv2d(3, 3, 3, padding=1))
     assert rewrites(rewrite(model, X)[1]) == {"upsampling"}
 
 

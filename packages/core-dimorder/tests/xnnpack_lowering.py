@@ -36,8 +36,8 @@ def quantize(model, *inputs, quantizer):
     return convert_pt2e(prepared)
 
 
-def norm(channels):
-    result = torch.nn.BatchNorm2d(channels)
+def norm(channels, kind=torch.nn.BatchNorm2d):
+    result = kind(channels)
     for tensor in (result.weight, result.bias, result.running_mean, result.running_var):
         tensor.data.uniform_(0.5, 2)
     return result

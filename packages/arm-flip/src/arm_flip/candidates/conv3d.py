@@ -1,7 +1,6 @@
 """A 3-D convolution as 2-D ones, which is all that Ethos-U55 and U65 have.
 
-Each frame of the result is one 2-D convolution of the frames under the kernel, stacked on the
-channels. The sums are the same integers, so the result has the same bits.
+The sums are the same integers as those of the 3-D one, so the result has the same bits.
 """
 
 import functools
@@ -15,6 +14,7 @@ from arm_flip.candidates.matches import Candidate, Match
 from arm_flip.candidates.plans import Planner
 from arm_flip.tosa.ir import CONSTANT, Network, Value, cat, substitute
 from arm_flip.tosa.layers import NARROW, Layer
+from core_dimorder.movement import frames_under, lies_along_time, stacked_kernel
 
 # There is a slice for each tap of each frame, and the time of lowering grows with their number.
 MAX_SLICES = 1024
@@ -69,9 +69,7 @@ def in_2d(layer: Layer) -> Value:
         head = layer.head.but(op="CONV2D", args=args, node=None, shape=(1, 1, 1, outputs))
         return layer.after(head)
 
-    is_pointwise = kernel == [1, 1] and strides[1] == strides[2] == 1 and not any(padding[2:])
-    if is_pointwise and strides[0] <= 3:
-        # The kernel lies along time alone, so time can be the height of an image.
+    if lies_along_time([taps, *kernel], strides, padding[1:]) and strides[0] <= 3:
         along_time = flat(data[:, :, 0], (strides[0], 1), (*padding[:2], 0, 0), (dilations[0], 1))
         image = x.reshape((batch, depth, height * width, channels))
         return along_time.on(image).result.reshape(layer.result.shape)
@@ -79,15 +77,19 @@ def in_2d(layer: Layer) -> Value:
     @functools.cache
     def stacked(kept: tuple[int, ...]) -> Layer:
         """The layer for the taps that are `kept`. The others lie in the padding."""
-        weights = data[:, kept].movedim(1, 3).flatten(3) if kept else data[:, 0] * 0
-        return flat(weights, strides[1:], padding[2:], dilations[1:])
+        weights = data[:, kept] if kept else data[:, :1] * 0
+        return flat(
+            stacked_kernel(weights.movedim(4, 1)).movedim(1, 3).contiguous(),
+            strides[1:],
+            padding[2:],
+            dilations[1:],
+        )
 
     strip, results = x.reshape((1, batch * depth * height, width, channels)), []
     for clip in range(0, batch * depth, depth):
         for time in range(layer.result.shape[1]):
-            first = time * strides[0] - padding[0]
-            under = {tap: first + tap * dilations[0] for tap in range(taps)}
-            under = {tap: frame for tap, frame in under.items() if 0 <= frame < depth}
+            read = frames_under(time, taps, strides[0], padding[0], dilations[0])
+            under = {tap: frame for tap, frame in enumerate(read) if 0 <= frame < depth}
             tops = [(clip + frame) * height for frame in under.values() or [0]]
             frames = [strip.narrow(1, top, height) for top in tops]
             results.append(stacked(tuple(under)).on(cat(frames, 3)).result)

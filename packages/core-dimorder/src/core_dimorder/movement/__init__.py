@@ -3,6 +3,7 @@
 from core_dimorder.movement.flips import flipped_axes, is_flip
 from core_dimorder.movement.pads import MODES, Pad, Size, Toolbox, by_axis, by_slices, crop
 from core_dimorder.movement.slices import cut, roll
+from core_dimorder.movement.volumes import frames_under, lies_along_time, stacked_kernel
 
 __all__ = [
     "MODES",
@@ -14,6 +15,9 @@ __all__ = [
     "crop",
     "cut",
     "flipped_axes",
+    "frames_under",
     "is_flip",
+    "lies_along_time",
     "roll",
+    "stacked_kernel",
 ]

@@ -59,7 +59,8 @@ class Pad:
         x, amounts, *_ = named.values()
         mode = MODES[operator_of(node)] or named["mode"]
         mode = _NUMBERED_MODES[mode] if isinstance(mode, int) else mode
-        return cls(node, x, list(amounts), mode, named.get("value") or 0)
+        value = named.get("value")
+        return cls(node, x, list(amounts), mode, 0 if value is None else value)
 
     @property
     def tensor(self) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any, Self
 
 import torch
@@ -35,23 +36,19 @@ class Convolution:
     def of(cls, node: Node, context: Context) -> Self | None:
         if packet_of(node) is not aten.conv2d or rank(node) != 4:
             return None
-        x, weight, bias, stride, padding, dilation, groups = arguments(node).values()
+        x, weight, bias, stride, _, dilation, groups = arguments(node).values()
         tensors = [each for each in (weight, bias) if each is not None]
-        if not all(context.is_constant(each) and _may_be_replaced(each) for each in tensors):
+        if not all(may_be_replaced(each, context) for each in tensors):
             return None
-        dilation = _pair(dilation)
-        if isinstance(padding, str):
-            reach = [d * (k - 1) for d, k in zip(dilation, shape(weight)[2:], strict=True)]
-            if padding == "same" and any(each % 2 for each in reach):
-                return None
-            padding = [each // 2 if padding == "same" else 0 for each in reach]
-        if not all(isinstance(each, int) for each in (*stride, *padding, groups)):
+        padding = even_padding(node)
+        if padding is None or not all(isinstance(each, int) for each in (*stride, groups)):
             return None
         values = [context.constant(each) for each in (weight, bias)]
         kernel, offset = (None if value is None else value.detach() for value in values)
         assert kernel is not None
         is_quantized = is_dequantize(weight)
-        return cls(x, kernel, offset, _pair(stride), _pair(padding), dilation, groups, is_quantized)
+        geometry = _pair(stride), _pair(padding), _pair(dilation)
+        return cls(x, kernel, offset, *geometry, groups, is_quantized)
 
     @property
     def is_plain(self) -> bool:
@@ -79,13 +76,23 @@ class Convolution:
             yield type(self)(self.x, kernel.contiguous(), bias, stride, padding, dilation)
 
 
+def even_padding(conv: Node) -> list[int] | None:
+    """A convolution's padding as fixed numbers, if it is the same on both sides of each axis."""
+    _, weight, _, _, padding, dilation, _ = arguments(conv).values()
+    if not isinstance(padding, str):
+        return padding if all(isinstance(each, int) for each in padding) else None
+    reach = [d * (k - 1) * (padding == "same") for d, k in zip(cycle(dilation), shape(weight)[2:])]
+    return None if any(each % 2 for each in reach) else [each // 2 for each in reach]
+
+
 def _times(first: Pair, second: Pair) -> Pair:
     return first[0] * second[0], first[1] * second[1]
 
 
-def _may_be_replaced(weight: Node) -> bool:
+def may_be_replaced(weight: Node, context: Context) -> bool:
     """A weight that is tagged for a file of its own must stay the tensor that it is."""
-    return "delegate_constant_tag" not in weight.meta.get("custom", {})
+    is_tagged = "delegate_constant_tag" in weight.meta.get("custom", {})
+    return context.is_constant(weight) and not is_tagged
 
 
 def _pair(numbers: list[int]) -> Pair:

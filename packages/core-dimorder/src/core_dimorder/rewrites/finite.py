@@ -23,8 +23,9 @@ from core_dimorder.graph import (
 )
 from core_dimorder.rules.context import Context
 
-#: The `Rewrite.custom` of a rule that takes a norm apart, so that the result still counts as one.
-FROM_A_NORM = {"from_a_norm": True}
+#: For `Rewrite.custom`. A norm that is taken apart still counts as one, and a sum that is spelled
+#: as a layer does not.
+FROM_A_NORM, FROM_A_SUM = {"is_layer": True}, {"is_layer": False}
 
 _LAYERS = "linear addmm batch_norm instance_norm group_norm layer_norm rms_norm"
 # Each result of these is within a small multiple of their largest operand.
@@ -34,7 +35,7 @@ _BOUNDED = """dropout mT permute_copy pad constant_pad_nd embedding where masked
     relu relu6 leaky_relu prelu elu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh clamp
     clamp_min clamp_max softmax _softmax sin cos round floor ceil scaled_dot_product_attention"""
 # These overflow float16 on values of an ordinary size.
-_GROWING = "mul div sum matmul mm bmm"
+_GROWING = "mul div sum matmul mm bmm linear conv2d"
 LAYERS, BOUNDED, GROWING = (set(names.split()) for names in (_LAYERS, _BOUNDED, _GROWING))
 
 
@@ -52,8 +53,8 @@ def _is_source(node: Node) -> bool:
     if isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex()):
         return True
     is_layer = is_convolution(node) or name_of(node) in LAYERS or is_dequantize(node)
-    is_marked = FROM_A_NORM.keys() <= node.meta.get("custom", {}).keys()
-    return is_layer or is_marked or isinstance(value, int | torch.SymInt)
+    is_layer = node.meta.get("custom", {}).get("is_layer", is_layer)
+    return is_layer or isinstance(value, int | torch.SymInt)
 
 
 def _holds(node: Node, context: Context[Any]) -> bool:

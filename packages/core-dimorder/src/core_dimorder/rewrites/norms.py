@@ -1,6 +1,6 @@
 """Instance norm as means and products, which delegates have.
 
-instance_norm(x)  ->  c * (rsqrt(mean(c * c) + eps) * weight) + bias,  with c = x - mean(x)
+instance_norm(x)  ->  c * (rsqrt(mean(c * c) + eps) * weight) + bias,  with c = x centred
 """
 
 from collections.abc import Callable
@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder.graph import arguments, dtype, rank
+from core_dimorder.rewrites.finite import FROM_A_NORM
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
 
 
 def mean_of_pixels(x: Tensor) -> Tensor:
-    return x.mean(list(range(2, x.dim())), keepdim=True)
+    return x.mean((2, 3), keepdim=True)
 
 
 def by_means(
@@ -26,18 +27,19 @@ def by_means(
     eps: float,
     mean: Callable[[Tensor], Tensor] = mean_of_pixels,
 ) -> Tensor:
-    """`F.instance_norm` on the statistics of `x` itself.
+    """A norm of an image or a matrix on its own statistics, with a weight and a bias along axis 1.
 
-    The variance is taken of the centred values, since E[x^2] - E[x]^2 cancels badly. The weight
-    joins the small factor, so that it costs no pass over `x`.
+    A mean is rounded, and on a flat image that error is all that is left to normalize. So it is
+    measured and taken off too. The variance is that of the centred values, since E[x^2] - E[x]^2
+    cancels badly. The weight joins the small factor, so that it costs no pass over an image.
     """
-    per_channel = (1, -1, *[1] * (x.dim() - 2))
-    centred = x - mean(x)
+    if x.dim() == 4:
+        weight, bias = (t if t is None else t.view(1, -1, 1, 1) for t in (weight, bias))
+    rough = x - mean(x)
+    centred = rough - mean(rough)
     factor = torch.rsqrt(mean(centred * centred) + eps)
-    if weight is not None:
-        factor = factor * weight.view(per_channel)
-    result = centred * factor
-    return result if bias is None else result + bias.view(per_channel)
+    result = centred * (factor if weight is None else factor * weight)
+    return result if bias is None else result + bias
 
 
 def check(
@@ -54,7 +56,7 @@ def check(
     if rank(x) != 4:
         return Refusal(f"left as it is: delegates average images, and this has rank {rank(x)}")
     replacement = partial(by_means, x, weight, bias, given["eps"], mean)
-    return Rewrite("rewritten as means and products", {node: replacement})
+    return Rewrite("rewritten as means and products", {node: replacement}, custom=FROM_A_NORM)
 
 
 INSTANCE_NORM = Rule("instance-norm", {torch.ops.aten.instance_norm.default}, check)

@@ -2,6 +2,7 @@
 
 scaled_dot_product_attention  ->  bmm, softmax, bmm, with no guard against fully masked rows
 matmul of equal batches       ->  bmm, with no `expand` before it
+matmul with a constant        ->  a linear layer, or bmm with the constant expanded beforehand
 """
 
 import math
@@ -9,14 +10,16 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder.graph import arguments, is_same, rank, shape
+from core_dimorder.graph import arguments, is_same, is_static, rank, shape
+from core_dimorder.rewrites.convolutions import may_be_replaced
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite
-from core_dimorder.xnnpack.rules.forecasts import require_support, reshape
+from core_dimorder.xnnpack.rules.forecasts import require_finite, require_support, reshape
 
 aten = torch.ops.aten
 
@@ -56,11 +59,20 @@ def _have_equal_batches(*operands: Node) -> bool:
 
 @rule("matmul", aten.matmul.default)
 def matmul(node: Node, context: Context, *, x: Any, other: Any) -> Rewrite | None:
-    if not _have_equal_batches(x, other):
+    if rank(node) < 3 or min(rank(x), rank(other)) < 2:
+        return None
+    left, right = (context.stored(n) if may_be_replaced(n, context) else None for n in (x, other))
+    if _have_equal_batches(x, other):
+        replacement = partial(batched_product, x, other)
+    elif right is not None and right.shape[:-2].numel() == 1 and rank(x) == rank(node):
+        replacement = partial(F.linear, x, right.detach().flatten(0, -2).T.contiguous())
+    elif left is not None and is_static(other) and shape(other)[:-2] == shape(node)[:-2]:
+        expanded = left.detach().expand(*shape(node)[:-1], -1).contiguous()
+        replacement = partial(batched_product, expanded, other)
+    else:
         return None
     require_support(node, dynamic=True)
-    reason = "rewritten as bmm, with no copy of its operands"
-    return Rewrite(reason, {node: partial(batched_product, x, other)})
+    return Rewrite("rewritten with no copy of its operands", {node: replacement})
 
 
 @rule("attention", aten.scaled_dot_product_attention.default)
@@ -71,6 +83,8 @@ def attention(node: Node, context: Context, *, dropout_p: float, scale: Any) -> 
     require(same_batches, "its queries, keys and values have different batches")
     bias = _bias(mask, query, key, context) if mask is not None or is_causal else None
     require_support(node, dynamic=True, operands=(query, key, value))
+    require_finite(query, context)  # An infinite query or key can hide a whole row.
+    require_finite(key, context)
     if scale is None and isinstance(depth := shape(query)[-1], int):
         scale = depth**-0.5
     require(isinstance(scale, int | float), "its scale is known only at run time")

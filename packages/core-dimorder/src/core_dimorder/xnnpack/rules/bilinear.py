@@ -23,7 +23,7 @@ from core_dimorder.movement import cut
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite
-from core_dimorder.xnnpack.rules.forecasts import require_support, reshape
+from core_dimorder.xnnpack.rules.forecasts import require_finite, require_support, reshape
 from core_dimorder.xnnpack.rules.upsampling import whole_factors
 
 BILINEAR = torch.ops.aten.upsample_bilinear2d.vec
@@ -50,6 +50,7 @@ def fractional_scale(node: Node, context: Context, *, x: Any) -> Rewrite | None:
     is_simple = all(abs(a - b) < 1e-9 for a, b in zip(factors, given, strict=True))
     require(is_simple, "it runs on the CPU, since XNNPACK would ignore its scale_factor")
     require_support(node)
+    require_finite(x, context)
     reason = "padded to sizes that its scale_factor fits, since XNNPACK ignores that factor"
     return Rewrite(reason, {node: partial(by_whole_sizes, x, factors, list(shape(node)[2:]))})
 
@@ -80,5 +81,6 @@ def dynamic_resize(node: Node, context: Context, *, x: Any, align_corners: bool)
     factors: Any = None if align_corners else whole_factors(node)
     require(factors and factors[1] > 1, "XNNPACK resizes only to a static size")
     require_support(node, dynamic=True)
+    require_finite(x, context)
     kernels = [kernel.to(dtype(x)) for kernel in tent_kernels(factors)]
     return Rewrite("rewritten as convolutions", {node: partial(by_tents, x, kernels)})

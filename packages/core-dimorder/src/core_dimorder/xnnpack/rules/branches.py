@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder.graph import dtype, is_same, is_tensor, name_of, operand, rank, shape
+from core_dimorder.rewrites import is_finite
 from core_dimorder.rewrites.batch_norms import scale_and_shift
 from core_dimorder.rewrites.convolutions import Convolution
 from core_dimorder.rules.checks import rule
@@ -54,7 +55,11 @@ def summed(first: Convolution, second: Convolution) -> Convolution | None:
 def _per_channel(value: Any, context: Context) -> Tensor | None:
     """`value` as a vector, if it is a constant that is the same for every pixel."""
     value = context.constant(value) if isinstance(value, Node) else torch.tensor(value)
-    if value is None or value.numel() != (value.shape[-3] if value.dim() in (3, 4) else 1):
+    if (
+        value is None
+        or value.dtype == torch.bool
+        or value.numel() != (value.shape[-3] if value.dim() in (3, 4) else 1)
+    ):
         return None
     return value.detach().double().flatten() if (value.abs() < _MAX_CONSTANT).all() else None
 
@@ -110,7 +115,9 @@ def merge_branches(node: Node, context: Context) -> Rewrite | None:
         return None
     branches = _Branches(context)
     conv = branches.read(node)
-    if "conv2d" not in map(name_of, branches.merged) or context.is_written(conv.x, after=conv.x):
+    if "conv2d" not in map(name_of, branches.merged):
+        return None
+    if not is_finite(conv.x, context):
         return None
     reason = "merged with the convolution before it, and with that one's parallel branches"
     return Rewrite(reason, {node: conv.call()}, removed=branches.merged)

@@ -27,6 +27,7 @@ from core_dimorder.xnnpack.rules.forecasts import (
     is_wanted_in_nhwc,
     obstacle,
     pixels,
+    require_finite,
     require_support,
     reshape,
 )
@@ -109,6 +110,7 @@ def large_depthwise(node: Node, context: Context, *, weight: Node, groups: int) 
     require(fills_a_vector, "so few channels would leave the fast kernels' vectors empty")
     conv: Any = Convolution.of(node, context)
     require(conv, "it needs a batch, constant weights and even padding")
+    require_finite(conv.x, context)
     kernels = split_kernel(conv.weight)
     require(len(kernels) <= _MAX_PIECES, f"it would take {len(kernels)} convolutions")
     crops = any(
@@ -141,6 +143,7 @@ def depth_multiplier(node: Node, context: Context, *, weight: Node, groups: int)
     conv = Convolution.of(node, context)
     if conv is None or conv.is_quantized or obstacle(node) or math.prod(window) < _MIN_TAPS:
         return None
+    require_finite(conv.x, context)
     filters = [
         tuple(t if t is None else t[i::count].contiguous() for t in (conv.weight, conv.bias))
         for i in range(count)
@@ -182,6 +185,7 @@ def narrow(node: Node, context: Context[Cpu], *, weight: Node) -> Rewrite | None
     is_arm = context.target in ("arm", "arm-neon")
     require(not (loses and is_arm), 'on Arm it is faster as it is. cpu="x86" rewrites it')
     require(shape(node)[2] % 2 == 0, "its output has an odd number of rows")
+    require_finite(conv.x, context)
     bias = None if conv.bias is None else conv.bias.repeat_interleave(2)
     return Rewrite(
         "rewritten to compute two rows at a time: so few channels leave half a vector empty",

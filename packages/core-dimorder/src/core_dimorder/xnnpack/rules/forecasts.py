@@ -26,6 +26,7 @@ from core_dimorder.graph import (
     reachable,
     shape,
 )
+from core_dimorder.rewrites import is_finite
 from core_dimorder.rules.checks import require
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
@@ -45,7 +46,8 @@ _KEEP_LAYOUT = """add sub mul div neg abs exp log sqrt rsqrt sin cos maximum min
     group_norm alias
     cat slice narrow pad dropout clone contiguous quantize_per_tensor dequantize_per_tensor"""
 _OTHERS = """conv1d conv_transpose1d linear addmm mm bmm matmul scaled_dot_product_attention softmax
-    hardsigmoid permute transpose t view reshape flatten unflatten pixel_shuffle pixel_unshuffle"""
+    hardsigmoid permute transpose t mT view reshape flatten unflatten pixel_shuffle
+    pixel_unshuffle"""
 NEED_NHWC, KEEP_LAYOUT = set(_NEED_NHWC.split()), set(_KEEP_LAYOUT.split())
 DELEGATED = NEED_NHWC | KEEP_LAYOUT | set(_OTHERS.split())
 # How many nodes a search for a convolution looks at, so that it takes constant time.
@@ -91,6 +93,14 @@ def require_support(node: Node, *, dynamic: bool = False, operands: Iterable[Nod
     require(reason is None, str(reason))
 
 
+def require_finite(x: Node, context: Context[Any]) -> None:
+    """Refuse a form that would turn an infinity in `x` into NaN, or lose a NaN.
+
+    Taps of zero do so, and XNNPACK fills a depthwise kernel with those. So do its `sqrt` and `exp`.
+    """
+    require(is_finite(x, context), "its operand may be infinite, which would change the result")
+
+
 def can_slice(x: Node, axis: int) -> bool:
     """XNNPACK stores a slice's size on every axis, and at run time cuts it down to the tensor's.
 
@@ -113,7 +123,7 @@ def require_delegated_neighbour(node: Node) -> None:
     sources = [operand(n) if n.target is getitem else n for n in node.all_input_nodes]
     names = {name_of(n) for n in (*sources, *readers) if n.target is not ASSERT_METADATA} - {""}
     joins_a_delegate = not names or names & DELEGATED
-    require(joins_a_delegate, "its neighbours run on the CPU, so it would add a delegate")
+    require(joins_a_delegate, "its neighbours would stay off XNNPACK, so it would add a delegate")
 
 
 def arrives_in_nhwc(node: Node) -> bool:

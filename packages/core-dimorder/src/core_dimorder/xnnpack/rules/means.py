@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from core_dimorder.graph import arguments, dtype, is_dequantize, name_of, operand, shape
 from core_dimorder.rewrites import norms
+from core_dimorder.rewrites.finite import FROM_A_NORM
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite
@@ -64,25 +65,16 @@ def group_mean(x: Tensor, groups: int) -> Tensor:
     return (means * 0.0 + norms.mean_of_pixels(means)).reshape(-1, x.shape[1], 1, 1)
 
 
-def over_rows(
-    x: Tensor, averages: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tensor
-) -> Tensor:
-    """Layer norm over the last axis. `averages` is one row of 1 / its size, and `eps` its bias."""
+def over_rows(x: Tensor, weight: Tensor, bias: Tensor, eps: float, averages: Tensor) -> Tensor:
+    """Layer norm over the last axis. `averages` is one row of 1 / its size."""
     rows = reshape(x, (-1, x.shape[-1]))
-    centred = rows - F.linear(rows, averages)
-    result = centred * F.linear(centred * centred, averages, eps).rsqrt()
-    result = result if weight is None else result * weight
-    return reshape(result if bias is None else result + bias, x.shape)
+    mean = partial(F.linear, weight=averages)
+    return reshape(norms.by_means(rows, weight, bias, eps, mean), x.shape)
 
 
-def over_channels(
-    x: Tensor, averages: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tensor
-) -> Tensor:
-    """Layer norm over axis 1. `averages` is a 1 x 1 kernel of 1 / channels, and `eps` its bias."""
-    centred = x - F.conv2d(x, averages)
-    result = centred * F.conv2d(centred * centred, averages, eps).rsqrt()
-    result = result if weight is None else result * weight.view(1, -1, 1, 1)
-    return result if bias is None else result + bias.view(1, -1, 1, 1)
+def over_channels(x: Tensor, weight: Tensor, bias: Tensor, eps: float, averages: Tensor) -> Tensor:
+    """Layer norm over axis 1. `averages` is a 1 x 1 kernel of 1 / channels."""
+    return norms.by_means(x, weight, bias, eps, partial(F.conv2d, weight=averages))
 
 
 def _require_wide_image(node: Node, context: Context[Cpu]) -> None:
@@ -121,7 +113,7 @@ def group_norm(node: Node, context: Context[Cpu]) -> Rewrite:
     _require_float32(node)
     _require_wide_image(node, context)
     replacement = partial(norms.by_means, x, weight, bias, eps, partial(group_mean, groups=groups))
-    return Rewrite("rewritten as means and products", {node: replacement})
+    return Rewrite("rewritten as means and products", {node: replacement}, custom=FROM_A_NORM)
 
 
 @rule("layer-norm", aten.layer_norm.default)
@@ -137,9 +129,9 @@ def layer_norm(node: Node, context: Context) -> Rewrite | None:
     )
     require_support(node, dynamic=True)
     require_delegated_neighbour(node)
-    averages = torch.full((1, size), 1 / size)
-    replacement = partial(over_rows, x, averages, weight, bias, torch.tensor([eps]))
-    return Rewrite("rewritten as linear layers and products", {node: replacement})
+    replacement = partial(over_rows, x, weight, bias, eps, torch.full((1, size), 1 / size))
+    reason = "rewritten as linear layers and products"
+    return Rewrite(reason, {node: replacement}, custom=FROM_A_NORM)
 
 
 def _permutes(node: Node, order: list[int]) -> bool:
@@ -157,11 +149,11 @@ def channel_norm(node: Node, context: Context) -> Rewrite | None:
     if len(given["normalized_shape"]) != 1 or len(before.users) > 1 or not arrives_in_nhwc(x):
         return None
     _require_float32(node)
-    if context.is_written(x, after=node) or not isinstance(channels, int):
+    if not isinstance(channels, int):
         return None
     require(channels >= _MIN_CHANNELS, f"the CPU kernel is faster below {_MIN_CHANNELS} channels")
-    averages, eps = torch.full((1, channels, 1, 1), 1 / channels), torch.tensor([given["eps"]])
-    replacement = partial(over_channels, x, averages, given["weight"], given["bias"], eps)
+    averages = torch.full((1, channels, 1, 1), 1 / channels)
+    replacement = partial(over_channels, x, given["weight"], given["bias"], given["eps"], averages)
     require_support(node, dynamic=True)
     reason = "rewritten as means and products, with no permutes"
-    return Rewrite(reason, {after: replacement}, origin=node)
+    return Rewrite(reason, {after: replacement}, origin=node, custom=FROM_A_NORM)

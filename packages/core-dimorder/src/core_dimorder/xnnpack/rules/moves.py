@@ -44,7 +44,6 @@ from core_dimorder.xnnpack.rules.forecasts import (
     require_slices,
     require_support,
     reshape,
-    results_of,
 )
 from core_dimorder.xnnpack.rules.integers import (
     has_foreign_integers,
@@ -65,13 +64,11 @@ def moved(node: Node, moves: Mapping[Node, Move], reason: str) -> Rewrite:
     return Rewrite(reason, replacements, origin=node)
 
 
-def _removed(node: Node, context: Context) -> Rewrite | None:
+def _removed(node: Node) -> Rewrite | None:
     """Remove `node`, which changes nothing, unless that would join what it keeps apart."""
     source = operand(node)
     # A method's result needs memory of its own.
     if any(user.op == "output" for user in node.users):
-        return None
-    if name_of(node) not in ("alias", "slice") and context.is_written(node):
         return None
     # No operator may come to stand between a dequantize and a quantize with another scale.
     quantizes = [user.target is QUANTIZE for user in node.users]
@@ -94,7 +91,7 @@ def idle(node: Node, context: Context, *, x: Node) -> Rewrite | None:
     if rank(x) != rank(node) or obstacle(node, dynamic=True):
         return None
     pad, keeps_shape = pads.Pad.of(node), all(map(is_same, shape(x), shape(node)))
-    return _removed(node, context) if keeps_shape and not (pad and pad.padded_axes) else None
+    return _removed(node) if keeps_shape and not (pad and pad.padded_axes) else None
 
 
 @rule("broadcast", aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
@@ -119,7 +116,7 @@ def roll(node: Node, context: Context, *, shifts: list[int], dims: list[int]) ->
     require(all(isinstance(shift, int) for shift in shifts), "its shift is known only at run time")
     sizes = [shape(node)[axis] for axis in dims] or [node.meta["val"].numel()]
     if not any(shift % size for shift, size in zip(shifts, sizes, strict=True)):
-        return _removed(node, context)
+        return _removed(node)
     move = partial(slices.roll, shifts=shifts, axes=dims)
     return moved(node, {node: move}, "rewritten as slices and concats")
 
@@ -141,7 +138,7 @@ def flip(node: Node, context: Context, *, dims: list[int]) -> Rewrite | None:
     require_support(node)
     given = {"fliplr": [1], "flipud": [0]}.get(name_of(node), dims)
     if not (axes := [axis % rank(node) for axis in given if shape(node)[axis] > 1]):
-        return _removed(node, context)
+        return _removed(node)
     return moved(node, {node: partial(reverse, axes=axes)}, "rewritten as slices and concats")
 
 
@@ -155,7 +152,6 @@ def _piece(x: Tensor, axis: int, start: int, stop: int, sizes: list[int]) -> Ten
 )
 def split(node: Node, context: Context, *, x: Node, dim: int) -> Rewrite:
     require_slices(node, [dim])
-    _require_unwritten(node, context)
     axis, values = dim, node.meta["val"]
     drops_axis = node.target is aten.unbind.int
     edges = [0, *accumulate(1 if drops_axis else value.shape[axis] for value in values)]
@@ -183,7 +179,6 @@ def _in_nchw(node: Node, x: Node, axis: int) -> Rewrite | None:
 @rule("select", aten.select.int)
 def select(node: Node, context: Context, *, x: Node, dim: int, index: int) -> Rewrite:
     require_slices(node, [dim])
-    _require_unwritten(node, context)
     require(isinstance(index, int), "its index is known only at run time")
     if shape(x)[dim] < SHORT_RUN and (in_nchw := _in_nchw(node, x, dim)):
         return in_nchw
@@ -195,7 +190,6 @@ def select(node: Node, context: Context, *, x: Node, dim: int, index: int) -> Re
 @rule("unit-axes", aten.squeeze, aten.unsqueeze)
 def unit_axes(node: Node, context: Context) -> Rewrite:
     require_support(node, dynamic=True)
-    _require_unwritten(node, context)
     return moved(node, {node: partial(reshape, sizes=_inferred(node))}, "rewritten as a reshape")
 
 
@@ -204,9 +198,3 @@ def _inferred(node: Node, *, is_reshaped: bool = True) -> list[int]:
     sizes = [size if isinstance(size, int) else -1 for size in shape(node)]
     require(not is_reshaped or sizes.count(-1) <= 1, "XNNPACK needs static sizes here")
     return sizes
-
-
-def _require_unwritten(node: Node, context: Context) -> None:
-    """A view shows later writes to its operand, and passes its own on. A copy does neither."""
-    is_written = any(context.is_written(result, after=node) for result in results_of(node))
-    require(not is_written, "it is a view of memory that is written in place")

@@ -18,6 +18,7 @@ from core_dimorder.graph import dtype, is_static, is_tensor, name_of, rank, reac
 from core_dimorder.graph.fake_tensors import example
 from core_dimorder.layout.strides import Layout, declared_layout
 from core_dimorder.movement.slices import cut
+from core_dimorder.rewrites import is_finite
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite
@@ -88,7 +89,8 @@ def softmax(node: Node, context: Context, *, x: Any, dim: int) -> Rewrite | None
     # With dynamic sizes no reshape can end NHWC, in which the runs are short.
     has_runs = is_static(x) or (can_slice(x, axis) and not arrives_in_nhwc(x))
     run = example(math.prod(shape(x)[axis + 1 :]))
-    if has_runs and 1 < shape(x)[axis] <= _SHORT_AXIS and run >= _LONG_RUN:
+    pays = has_runs and 1 < shape(x)[axis] <= _SHORT_AXIS and run >= _LONG_RUN
+    if pays and is_finite(x, context):  # XNNPACK's `exp` of a NaN is 0.
         return Rewrite("rewritten as arithmetic on slices", {node: partial(by_halves, x, axis)})
     return Rewrite(
         "rewritten as a softmax over the last axis, between two permutes",

@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from core_dimorder.graph import arguments, is_static, operand, operator_of, shape
 from core_dimorder.movement import pads, slices
 from core_dimorder.movement.pads import Pad
+from core_dimorder.rewrites import is_finite
 from core_dimorder.rewrites.convolutions import Convolution, Pair
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
@@ -156,9 +157,6 @@ def into_convolution(node: Node, context: Context[Cpu]) -> Rewrite | None:
     conv = Convolution.of(reader, context)
     if conv is None or not conv.is_plain or obstacle(reader, dynamic=True):
         return None
-    # The new form reads the operand later, and nothing reads what lies between.
-    if any(context.is_written(each, after=node) for each in (operand(node), node, conv.x)):
-        return None
     padding, mode = conv.padding, "constant"
     if pad:
         left, right, top, bottom, *others = [*pad.amounts, 0, 0]
@@ -174,6 +172,8 @@ def into_convolution(node: Node, context: Context[Cpu]) -> Rewrite | None:
     if not all(0 <= p < limit for p, limit in zip(padding, limits, strict=True)):
         return None
     if not all(p < k for p, k in zip(padding, conv.weight.shape[2:], strict=True)):
+        return None
+    if not is_finite(operand(node), context):  # inf * (a - b) is not inf * a - inf * b.
         return None
     kernel, bias, window = transposed_kernel(conv.weight, factors), conv.bias, None
     if context.target == "arm" and conv.weight.numel() > _MAX_WEIGHTS_FOR_SME:
