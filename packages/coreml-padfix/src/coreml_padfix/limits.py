@@ -20,11 +20,6 @@ ARGUMENT_TYPES = (
 )
 
 
-def has_type(dtype: torch.dtype) -> bool:
-    """Whether coremltools converts tensors of `dtype`. It narrows those of 64 bits."""
-    return not dtype.is_floating_point or dtype in ARGUMENT_TYPES
-
-
 def is_empty(value: object) -> bool:
     """Whether `value` is a tensor without elements, which Core ML cannot hold."""
     return isinstance(value, Tensor) and any(statically_known_true(n == 0) for n in value.shape)

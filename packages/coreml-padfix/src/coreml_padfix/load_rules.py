@@ -3,7 +3,7 @@
 docs/coreml-padfix.md gives each rule's source.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -120,8 +120,7 @@ def _in_the_program(package: Package) -> Iterator[tuple[str, _Breach]]:
             producers[output.name] = operation
             # Compressed weights are exempt: a lookup table has two axes more than its weight.
             breaches = [] if proto.is_constant(operation) else list(_tensor(output.type))
-            if rule := _BY_OPERATOR.get(operation.type):
-                breaches += rule(_Operands(operation, types, producers, package))
+            breaches += _operation(_Operands(operation, types, producers, package))
             yield from ((f"{operation.type} {output.name}", breach) for breach in breaches)
 
 
@@ -132,6 +131,25 @@ def _tensor(value_type: Any) -> Iterator[_Breach]:
     if 0 in shape:
         reason = f"has the shape {shape}: Core ML is reported to fail on empty tensors"
         yield _Breach("empty-tensor", reason, "notice")
+
+
+def _operation(operands: _Operands) -> Iterator[_Breach]:
+    match operands.operation.type:
+        case "pad":
+            yield from _pad(operands)
+        case "conv" if len(operands.shape("weight")) == 3:
+            yield from _conv1d(operands)
+        case "linear" if not proto.dtype_of(operands.type_of("x")).is_floating_point:
+            yield _Breach("integer-linear", "multiplies integers: Core ML loads it only for floats")
+        case "matmul" if len(operands.shape("x")) == 1 and len(operands.shape("y")) > 2:
+            reason = "multiplies a vector by a batch: its shape is wrong, and Core ML crashes"
+            yield _Breach("vector-matmul", reason)
+        case "tile" if operands.constant("reps") is None:
+            reason = "gets its repetitions at run time: that can crash the GPU and Neural Engine"
+            yield _Breach("run-time-tile", reason, "notice")
+        case "batch_norm" | "instance_norm" if len(operands.shape("x")) == MAX_RANK:
+            reason = f"has rank {MAX_RANK}: that is reported to crash on the GPU"
+            yield _Breach("norm-rank", reason, "notice")
 
 
 def _pad(operands: _Operands) -> Iterator[_Breach]:
@@ -165,45 +183,10 @@ def _pad(operands: _Operands) -> Iterator[_Breach]:
             )
 
 
-def _linear(operands: _Operands) -> Iterator[_Breach]:
-    if not proto.dtype_of(operands.type_of("x")).is_floating_point:
-        yield _Breach("integer-linear", "multiplies integers: Core ML loads it only for floats")
-
-
-def _matmul(operands: _Operands) -> Iterator[_Breach]:
-    if len(operands.shape("x")) == 1 and len(operands.shape("y")) > 2:
-        reason = "multiplies a vector by a batch: its declared shape is wrong, and Core ML crashes"
-        yield _Breach("vector-matmul", reason)
-
-
-def _conv(operands: _Operands) -> Iterator[_Breach]:
-    weight = operands.shape("weight")
-    if len(weight) != 3 or any(operands.constant(n) in (None, 1) for n in ("groups", "dilations")):
+def _conv1d(operands: _Operands) -> Iterator[_Breach]:
+    if any(operands.constant(name) in (None, 1) for name in ("groups", "dilations")):
         return
     reason = "is 1-D, with both groups and dilation: Core ML crashes on that"
-    if weight[1] == 1:
+    if is_depthwise := operands.shape("weight")[1] == 1:
         reason += ", though no report names a depthwise one like this"
-    yield _Breach("grouped-dilated-conv1d", reason, "notice" if weight[1] == 1 else "violation")
-
-
-def _tile(operands: _Operands) -> Iterator[_Breach]:
-    if operands.constant("reps") is None:
-        reason = "gets its repetitions at run time: that is reported to crash, except on the CPU"
-        yield _Breach("run-time-tile", reason, "notice")
-
-
-def _norm(operands: _Operands) -> Iterator[_Breach]:
-    if len(operands.shape("x")) == MAX_RANK:
-        reason = f"has rank {MAX_RANK}: that is reported to crash on the GPU"
-        yield _Breach("norm-rank", reason, "notice")
-
-
-_BY_OPERATOR: dict[str, Callable[[_Operands], Iterator[_Breach]]] = {
-    "batch_norm": _norm,
-    "conv": _conv,
-    "instance_norm": _norm,
-    "linear": _linear,
-    "matmul": _matmul,
-    "pad": _pad,
-    "tile": _tile,
-}
+    yield _Breach("grouped-dilated-conv1d", reason, "notice" if is_depthwise else "violation")

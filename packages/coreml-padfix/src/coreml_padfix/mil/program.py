@@ -62,7 +62,7 @@ class MilProgram:
         if any(None in shape for shape in shapes.values()):
             shapes = self._default_shapes()
         return sum(
-            math.prod(shapes.get(output.name, [0])) * proto.dtype_of(output.type).itemsize
+            math.prod(shapes[output.name]) * proto.dtype_of(output.type).itemsize
             for output in outputs
         )
 
@@ -105,11 +105,10 @@ class MilProgram:
         if len(inputs) != len(names):
             raise ValueError(f"The delegate takes {len(names)} inputs, and got {len(inputs)}.")
         scope = {name: self._accept(name, x) for name, x in zip(names, inputs, strict=True)}
-        block, self._latest_shapes = self._package.block, {}
+        scope |= states
         with torch.no_grad():
-            results = self._run_block(block, scope | states)
-        by_name = dict(zip(block.outputs, results, strict=True))
-        return [by_name[name] for name in self._package.outputs]
+            self._fill(scope)
+        return [scope[name] for name in self._package.outputs]
 
     def _accept(self, name: str, given: Tensor) -> Tensor:
         # Core ML has no inputs of rank 0.
@@ -119,9 +118,10 @@ class MilProgram:
         accepted: Tensor = tensor.to(proto.dtype_of(self._types[name]))
         return accepted.contiguous()
 
-    def _run_block(self, block: Any, outer: dict[str, Any]) -> list[Tensor]:
-        scope = dict(outer)
-        last_uses = _last_uses(block)
+    def _fill(self, scope: dict[str, Any]) -> None:
+        """Run the operations, and keep each result only until its last reader has run."""
+        block = self._package.block
+        last_readers = {name: i for i, step in enumerate(block.operations) for name in _read(step)}
         for position, operation in enumerate(block.operations):
             names = [output.name for output in operation.outputs]
             if proto.is_constant(operation):
@@ -132,9 +132,9 @@ class MilProgram:
                 results = self._evaluate(operation, scope)
                 self._latest_shapes.update(zip(names, (r.shape for r in results), strict=True))
             scope.update(zip(names, results, strict=True))
-            for name in last_uses.get(position, ()):
-                del scope[name]
-        return [scope[name] for name in block.outputs]
+            for name in _read(operation).difference(block.outputs):
+                if last_readers[name] == position:
+                    del scope[name]
 
     def _evaluate(self, operation: Any, scope: dict[str, Any]) -> list[Any]:
         attributes = operation.attributes.items()
@@ -148,8 +148,6 @@ class MilProgram:
         match operation.type:
             case "const":
                 return [arguments["val"]]
-            case "cond":
-                return self._run_block(operation.blocks[not arguments["pred"]], scope)
             case "read_state":
                 return [arguments["input"].clone()]
             case "write_state":
@@ -207,17 +205,5 @@ def _widen(value: Any) -> Any:
     return value.float() if value.is_floating_point() else value.long()
 
 
-def _last_uses(block: Any) -> dict[int, list[str]]:
-    """For each position in `block`, the results that nothing reads after it."""
-    last: dict[str, int] = {}
-    for position, operation in enumerate(block.operations):
-        inner = [nested for branch in operation.blocks for nested in proto.operations(branch)]
-        for reader in (operation, *inner):
-            for argument in reader.inputs.values():
-                last.update((binding.name, position) for binding in argument.arguments)
-        last.update((name, position) for branch in operation.blocks for name in branch.outputs)
-    own = {output.name for operation in block.operations for output in operation.outputs}
-    uses: dict[int, list[str]] = {}
-    for name in own.intersection(last).difference(block.outputs):
-        uses.setdefault(last[name], []).append(name)
-    return uses
+def _read(operation: Any) -> set[str]:
+    return {each.name for given in operation.inputs.values() for each in given.arguments} - {""}

@@ -4,7 +4,6 @@ from core_dimorder import optional
 from core_dimorder.camera import Abilities, drop_monotonic, front_end_rules
 from coreml_padfix.rules.convolutions import pad_transposed, undilate_groups
 from coreml_padfix.rules.division import exact_reciprocal, keep_floor
-from coreml_padfix.rules.expansion import fix_repetitions
 from coreml_padfix.rules.high_rank import join_reshapes, merge_axes
 from coreml_padfix.rules.norms import flatten_group_norm, flatten_norm, use_statistics
 from coreml_padfix.rules.padding import decompose_pad
@@ -12,7 +11,12 @@ from coreml_padfix.rules.pooling import exact_pooling
 from coreml_padfix.rules.products import widen_product
 from coreml_padfix.rules.shorthands import batch_windows, expand_pooling
 from coreml_padfix.rules.sizes import exact_amounts
-from coreml_padfix.rules.views import batch_shuffle, spell_out_unshuffle, spell_out_view
+from coreml_padfix.rules.views import (
+    batch_shuffle,
+    fix_repetitions,
+    spell_out_unshuffle,
+    spell_out_view,
+)
 
 #: The gate asks these about the final graph too.
 FOR_LEGALITY = (

@@ -7,7 +7,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from core_dimorder.graph import dtype, is_tensor, operator_of
 from core_dimorder.movement import Pad
 from coreml_padfix._upstream import PAD_ENUM
-from coreml_padfix.limits import BYTES, MAX_RANK, NATIVE_AXES, has_type, is_empty, pads_axis
+from coreml_padfix.limits import ARGUMENT_TYPES, BYTES, MAX_RANK, NATIVE_AXES, is_empty, pads_axis
 
 aten = torch.ops.aten
 
@@ -20,7 +20,7 @@ def why_unholdable(pad: Pad, *, any_rank: bool = False) -> str | None:
     x = pad.tensor
     if x.dim() > MAX_RANK and not any_rank:
         return f"Core ML holds tensors only up to rank {MAX_RANK}"
-    if not has_type(x.dtype):
+    if x.is_floating_point() and x.dtype not in ARGUMENT_TYPES:
         return f"Core ML has no {x.dtype}"
     if x.is_complex() and why_not_native(pad):
         return "coremltools has only its own pad for complex tensors"

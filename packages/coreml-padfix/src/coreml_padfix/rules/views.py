@@ -3,6 +3,7 @@
 pixel_unshuffle(x, 2)     ->  a reshape, a permute and a reshape, before iOS 16
 [a b c d e].unfold(3, 2)  ->  [a b | c d | e 0]  ->  [a b c d | c d e 0]  ->  [a b c | c d e]
 diagonal(x)               ->  every (width + 1)th element of the flattened x
+mask.expand(n, 768)       ->  mask.repeat(1, 768), if n is dynamic
 """
 
 from functools import partial
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder import Context, Rewrite, rule
-from core_dimorder.graph import arguments, dtype, rank, shape
+from core_dimorder.graph import arguments, dtype, is_static, rank, shape
 from coreml_padfix.decompositions import decompose
 from coreml_padfix.limits import MAX_RANK, is_empty
 from coreml_padfix.rules.repair import repair
@@ -86,3 +87,20 @@ def spell_out_view(node: Node, context: Context, *, x: Any, dimension: Any) -> R
         return None
     reason = "rewritten with reshapes and slices: coremltools cannot convert it"
     return Rewrite(reason, {node: partial(form, x, *numbers)})
+
+
+@rule("fix-repetitions", aten.expand, aten.expand_copy, aten.expand_as, aten.broadcast_to)
+def fix_repetitions(node: Node, context: Context, *, x: Node) -> Rewrite | None:
+    """With any dynamic size coremltools counts the copies at run time, reported to crash a GPU."""
+    if is_static(node):
+        return None
+    sizes = (1,) * (rank(node) - rank(x)) + shape(x)
+    repeats = [
+        new if isinstance(old, int) and old == 1 else 1
+        for old, new in zip(sizes, shape(node), strict=True)
+    ]
+    if not all(isinstance(count, int) for count in repeats):
+        return None
+    is_idle = repeats == [1] * rank(x)
+    reason = "rewritten with fixed repetitions: Core ML can crash on those that it gets at run time"
+    return Rewrite(reason, {node: x if is_idle else partial(aten.repeat.default, x, repeats)})

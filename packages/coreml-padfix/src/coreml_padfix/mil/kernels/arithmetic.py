@@ -29,26 +29,11 @@ def _arg_reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _product(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
-    for axis in dim:
-        x = x.prod(axis, keepdim=True)
-    return x if keepdim else x.squeeze(dim)
+    return torch.as_tensor(x.numpy().prod(tuple(dim), keepdims=keepdim))
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (x.dim() - 2))
-
-
-def _standardize(x: Tensor, axes: list[int], epsilon: Tensor) -> Tensor:
-    variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
-    return (x - mean) * torch.rsqrt(variance + epsilon)
-
-
-def instance_norm(
-    x: Tensor, epsilon: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None
-) -> Tensor:
-    x = _standardize(x, list(range(2, x.dim())), epsilon)
-    x = x if gamma is None else x * _per_channel(gamma, x)
-    return x if beta is None else x + _per_channel(beta, x)
 
 
 def layer_norm(
@@ -60,9 +45,18 @@ def layer_norm(
 ) -> Tensor:
     dims = (axes % x.dim()).tolist()
     shape = [size if axis in dims else 1 for axis, size in enumerate(x.shape)]
-    x = _standardize(x, dims, epsilon)
+    variance, mean = torch.var_mean(x, dims, correction=0, keepdim=True)
+    x = (x - mean) * torch.rsqrt(variance + epsilon)
     x = x if gamma is None else x * gamma.reshape(shape)
     return x if beta is None else x + beta.reshape(shape)
+
+
+def instance_norm(
+    x: Tensor, epsilon: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None
+) -> Tensor:
+    x = layer_norm(x, torch.arange(2, x.dim()), epsilon)
+    x = x if gamma is None else x * _per_channel(gamma, x)
+    return x if beta is None else x + _per_channel(beta, x)
 
 
 def gelu(x: Tensor, mode: str = "EXACT") -> Tensor:
@@ -75,11 +69,6 @@ def matmul(x: Tensor, y: Tensor, transpose_x: Tensor, transpose_y: Tensor) -> Te
     x = x.mT if transpose_x and x.dim() > 1 else x
     y = y.mT if transpose_y and y.dim() > 1 else y
     return x @ y
-
-
-def einsum(values: list[Tensor], equation: str) -> Tensor:
-    """MIL has one contraction, whatever letters `equation` spells it with."""
-    return torch.einsum("...chw,...whu->...chu", *values)
 
 
 def cumsum(x: Tensor, axis: Tensor, exclusive: Tensor, reverse: Tensor) -> Tensor:
@@ -149,7 +138,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     ),
     "instance_norm": instance_norm,
     "layer_norm": layer_norm,
-    "einsum": einsum,
+    # MIL has one contraction, whatever letters `equation` spells it with.
+    "einsum": lambda values, equation: torch.einsum("...chw,...whu->...chu", *values),
     "linear": lambda x, weight, bias=None: F.linear(x, weight, bias),
     "matmul": matmul,
     "scaled_dot_product_attention": lambda query, key, value, attn_mask=None: (

@@ -80,12 +80,6 @@ def split(
     return x.split_with_sizes(split_sizes.tolist(), int(axis))
 
 
-def expand_dims(x: Tensor, axes: Tensor) -> Tensor:
-    for axis in sorted((axes % (x.dim() + len(axes))).tolist()):
-        x = x.unsqueeze(axis)
-    return x
-
-
 def gather(x: Tensor, indices: Tensor, axis: Tensor) -> Tensor:
     return x[(slice(None),) * (int(axis) % x.dim()) + (indices,)]
 
@@ -132,7 +126,7 @@ def band_part(x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
 KERNELS: dict[str, Callable[..., Any]] = {
     "band_part": band_part,
     "concat": concat,
-    "expand_dims": expand_dims,
+    "expand_dims": lambda x, axes: torch.from_numpy(np.expand_dims(x.numpy(), axes.tolist())),
     "fill": lambda shape, value: value.expand(shape.tolist()),
     "fill_like": lambda ref_tensor, value: value.expand_as(ref_tensor),
     "gather": gather,

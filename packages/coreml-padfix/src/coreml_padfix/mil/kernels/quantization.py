@@ -63,7 +63,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "constexpr_blockwise_shift_scale": lambda data, scale, offset=None: _decompress(
         ios18_ops.constexpr_blockwise_shift_scale, data, scale, offset
     ),
-    "constexpr_cast": lambda source_val, output_dtype: source_val,
     "constexpr_lut_to_dense": lut_to_dense,
     "constexpr_sparse_to_dense": sparse_to_dense,
 }

@@ -1,7 +1,8 @@
 """Operators that read a neighbourhood of each element: convolution, pooling and resampling."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,49 +67,29 @@ def conv_transpose(
     return result if bias is None else result + bias.reshape(-1, *[1] * (x.dim() - 2))
 
 
-def _overhang(x: Tensor, widths: Widths, kernel: Tensor, strides: Tensor, ceil: Tensor) -> Widths:
-    """How far the last window reaches past the padding, when the count of windows rounds up."""
-    overhang = []
-    for size, (before, after), span, stride in zip(
-        x.shape[2:], widths, kernel.tolist(), strides.tolist(), strict=True
-    ):
-        padded = before + size + after
-        last = math.ceil((padded - span) / stride) * stride
-        in_padding = last >= before + size and before + after > 0
-        overhang.append([0, last + span - padded if ceil and not in_padding else 0])
-    return overhang
-
-
-def max_pool(
-    x: Tensor, kernel_sizes: Tensor, strides: Tensor, pad_type: str, pad: Tensor, ceil_mode: Tensor
-) -> Tensor:
-    widths = _widths(x, pad_type, pad, kernel_sizes, strides)
-    overhang = _overhang(x, widths, kernel_sizes, strides, ceil_mode)
-    padded = _pad(_pad(x, widths, -math.inf), overhang, -math.inf)
-    pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.dim() - 3]
-    result: Tensor = pool(padded, kernel_sizes.tolist(), strides.tolist())
-    return result
-
-
-def avg_pool(
+def _pool(
+    pools: Sequence[Callable[..., Tensor]],
+    fill: float,
     x: Tensor,
     kernel_sizes: Tensor,
     strides: Tensor,
     pad_type: str,
     pad: Tensor,
     ceil_mode: Tensor,
-    exclude_padding_from_average: Tensor,
+    exclude_padding_from_average: Tensor | bool = False,
 ) -> Tensor:
+    """Unlike PyTorch, Core ML takes `ceil_mode`'s overhang for padding: coremltools PR 2844."""
     widths = _widths(x, pad_type, pad, kernel_sizes, strides)
-    overhang = _overhang(x, widths, kernel_sizes, strides, ceil_mode)
-    pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.dim() - 3]
-    padded = _pad(_pad(x, widths), overhang)
-    mean = pool(padded, kernel_sizes.tolist(), strides.tolist())
-    if not exclude_padding_from_average:
-        # Unlike PyTorch, Core ML counts the overhang as padding: coremltools PR 2844.
-        return mean
-    inside = _pad(_pad(torch.ones_like(x[:1, :1]), widths), overhang)
-    return mean / pool(inside, kernel_sizes.tolist(), strides.tolist())
+    window = kernel_sizes.tolist(), strides.tolist()
+    for size, pair, span, stride in zip(x.shape[2:], widths, *window, strict=True):
+        last = math.ceil((size + sum(pair) - span) / stride) * stride
+        starts_in_padding = last >= pair[0] + size and any(pair)
+        if ceil_mode and not starts_in_padding:
+            pair[1] = last + span - pair[0] - size
+    pool = pools[x.dim() - 3]
+    result = pool(_pad(x, widths, fill), *window)
+    inside = _pad(torch.ones_like(x[:1, :1]), widths)
+    return result / pool(inside, *window) if exclude_padding_from_average else result
 
 
 def _upsample(x: Tensor, height: Tensor, width: Tensor, **options: Any) -> Tensor:
@@ -148,13 +129,13 @@ def resample(
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    "avg_pool": avg_pool,
+    "avg_pool": partial(_pool, (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d), 0.0),
     "conv": conv,
     "conv_transpose": conv_transpose,
     "crop": lambda x, crop_height, crop_width: _pad(
         x, [(-crop_height).tolist(), (-crop_width).tolist()]
     ),
-    "max_pool": max_pool,
+    "max_pool": partial(_pool, (F.max_pool1d, F.max_pool2d, F.max_pool3d), -math.inf),
     "resample": resample,
     "upsample_bilinear": upsample_bilinear,
     "upsample_nearest_neighbor": lambda x, scale_factor_height, scale_factor_width: _upsample(
