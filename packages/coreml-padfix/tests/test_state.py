@@ -53,6 +53,7 @@ def test_a_buffer_of_zeros_is_a_state_from_ios_18():
     [
         (0, {}, "only from iOS 18"),
         (0, {"minimum_deployment_target": ct.target.iOS17}, "only from iOS 18"),
+        (1, IOS18, "start at zero"),
         (0, IOS18 | FP32, "would round this torch.float32"),
     ],
 )

@@ -94,8 +94,10 @@ class CoreMLPartitioner(RulePartitioner, stock.CoreMLPartitioner):  # type: igno
         signature, specs = program.graph_signature, self.delegation_spec.compile_specs
         for node in program.graph.find_nodes(op="placeholder"):
             name = signature.inputs_to_buffers.get(node.name)
-            is_state = name in signature.buffers_to_mutate.values() and _TAG in node.meta
-            if is_state and (why := gate.why_no_state(dtype(node), specs)):
+            if name not in signature.buffers_to_mutate.values() or _TAG not in node.meta:
+                continue
+            start = "Core ML's states start at zero" if name in self.initialized else None
+            if why := gate.why_no_state(dtype(node), specs) or start:
                 del node.meta[_TAG]
                 self.report([gate.finding(node, f"{why}, so ExecuTorch holds {name}", "notice")])
 
