@@ -16,10 +16,11 @@ from coreml_lowering import (
     specs,
     stock_fails,
 )
+from executorch.backends.apple.coreml import partition as stock
 from executorch.exir import to_edge
 from torch import nn
 
-from core_dimorder import apply_rules
+from core_dimorder import apply_rules, to_edge_transform_and_lower
 from coreml_padfix import RULES, CoreMLPartitioner
 
 RANK_6 = (1, 2, 2, 3, 4, 5)
@@ -202,6 +203,30 @@ def test_to_backend_gates_what_the_rules_would_have_delegated(model, x, dynamic)
     rewritten = to_backend(apply_rules(program, RULES)[0])
     assert rewritten.on_cpu == []
     rewritten.assert_matches(model, x, tolerance=5e-3)
+
+
+def test_our_entry_point_gates_stocks_partitioner():
+    def model(x):
+        video = F.pad(x[None], (1,) * 6, "reflect")
+        pooled = F.avg_pool2d(x.sin(), 2, ceil_mode=True)
+        return video, pooled, x // 1, F.pixel_unshuffle(x[..., 1:, 1:], 2), F.pad(x, (1, -1))
+
+    x, partitioner = torch.randn(1, 2, 5, 5), stock.CoreMLPartitioner()
+    assert stock_fails(model, x)
+    with pytest.warns(UserWarning, match="coreml_padfix's partitioner"):
+        edge = to_edge_transform_and_lower(export(model, x), partitioner=[partitioner])
+    lowered = checked(edge, edge)
+    assert {"aten.avg_pool2d.default", "aten.div.Tensor_mode"} <= set(lowered.on_cpu)
+    assert len(lowered.of_kind("refused")) == len(lowered.on_cpu)
+    assert "sin" in lowered.mil_operators
+    lowered.assert_matches(model, x)
+
+
+def test_our_entry_point_leaves_stocks_partitioner_what_it_gets_right():
+    program = export(nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"), torch.rand(1, 2, 5, 5))
+    edge = to_edge_transform_and_lower(program, partitioner=[stock.CoreMLPartitioner()])
+    lowered = checked(edge, edge)
+    assert (lowered.findings, lowered.on_cpu, lowered.mil_operators) == ([], [], ["pad", "conv"])
 
 
 def test_to_backend_keeps_the_integers_of_a_decomposed_pad_exact():

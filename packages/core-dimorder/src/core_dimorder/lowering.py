@@ -75,7 +75,7 @@ def to_edge_transform_and_lower(
             boundary = replace(boundary, outputs=(None,) * len(boundary.outputs))
         given = partitioner.get(name, []) if isinstance(partitioner, dict) else partitioner or []
         steps[name] = _EdgeSteps(boundary, Handover(given, shared))
-        everyone += given
+        everyone += [each.partitioner for each in steps[name].handover.partitioners]
         contiguous[name] = without_gradients(make_contiguous(program))
         if given:
             contiguous[name].graph_module.meta[FIRST_BACKEND] = backend_id(given[0])

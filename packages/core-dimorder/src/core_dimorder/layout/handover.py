@@ -12,6 +12,7 @@ that it chose. So they can neither split a partition nor become one.
 import operator
 import warnings
 from collections.abc import Collection, Sequence
+from importlib.metadata import entry_points
 from typing import Any
 
 from executorch.exir.backend.canonical_partitioners.config_partitioner import (
@@ -76,12 +77,24 @@ class Handover:
         return program
 
 
+def _with_coreml_gate(given: Partitioner) -> Any:
+    """For stock's Core ML partitioner, coreml-padfix's with the same settings and no rewrites."""
+    package = "executorch.backends.apple.coreml"
+    if type(given).__module__.startswith(package):
+        for add_on in entry_points(group="core_dimorder.counterparts", name=package):
+            if make := add_on.load().get(type(given)):
+                vars(ours := make(given)).update(vars(given), rewrite=lambda program: (program, []))
+                return ours
+    return given
+
+
 class _Steered(Partitioner):  # type: ignore[misc]
     """Stands for a partitioner, which may be asked early, while the graph can still change."""
 
     def __init__(self, partitioner: Partitioner, shared: Collection[str]) -> None:
         super().__init__()
-        self._partitioner, self._shared = partitioner, shared
+        self.partitioner, self._shared = _with_coreml_gate(partitioner), shared
+        self._is_exchanged = self.partitioner is not partitioner
         self._tags: dict[str, Any] | None = None
         self.backend_id = backend_id(partitioner)
         self.findings: list[Finding] = []
@@ -90,10 +103,10 @@ class _Steered(Partitioner):  # type: ignore[misc]
         self._needs_gate = self.backend_id == XNNPACK and is_stock and has_configs
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> Any:
-        return self._partitioner.transform_for_pre_decomposition(exported_program)
+        return self.partitioner.transform_for_pre_decomposition(exported_program)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
-        given = self._partitioner.ops_to_not_decompose(ep)
+        given = self.partitioner.ops_to_not_decompose(ep)
         return xnnpack_gate.ops_to_not_decompose(given) if self._needs_gate else given
 
     def partition_now(self, program: ExportedProgram) -> Any:
@@ -109,13 +122,14 @@ class _Steered(Partitioner):  # type: ignore[misc]
     def _ask(self, program: ExportedProgram, *, is_early: bool) -> PartitionResult:
         if self._needs_gate:
             result, self.findings = xnnpack_gate.partition(
-                self._partitioner, operator.call, program, will_mend=is_early
+                self.partitioner, operator.call, program, will_mend=is_early
             )
             for finding in self.findings:
                 advice = "The rules that mend this run in core_dimorder.xnnpack.XnnpackPartitioner."
                 warnings.warn(f"{finding}\n{advice}", stacklevel=2)
         else:
-            result = self._partitioner(program)
+            result = self.partitioner(program)
+            self.findings = self.partitioner.findings if self._is_exchanged else []
         # A delegate keeps its own copy of a buffer that is tagged for it.
         for node, name in buffers_of(result.tagged_exported_program).items():
             if name in self._shared:
