@@ -13,12 +13,14 @@ from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpoo
 from executorch.runtime import Runtime
 from torch import nn
 
-from core_dimorder import to_edge_transform_and_lower
+from core_dimorder import to_edge_transform_and_lower, xnnpack
 from core_dimorder.graph.drafts import ProgramDraft
 from core_dimorder.layout.boundary import as_recorded
 from core_dimorder.layout.contiguous import make_contiguous
 from core_dimorder.layout.eager import eager_outputs
 from core_dimorder.layout.placement import place_in_graph, place_in_program
+from core_dimorder.rules.values import Reference
+from lowerbench.models import zoo
 
 
 def cpu_seconds(function, *args, **kwargs):
@@ -104,3 +106,23 @@ def test_the_pass_over_stocks_lowering_time(graph, target, benchmark, figure):
     ours = statistics.median(times)
     figure(f"layout pass over stock: {label}", ours / stock, kind="measured", target="<= 0.10")
     figure(f"layout pass, CPU seconds: {label}", ours, kind="measured")
+
+
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_the_drivers_check_over_the_time_of_lowering(name, benchmark, figure):
+    model = zoo.load(name)
+    program = make_contiguous(torch.export.export(model.module.eval(), model.example.args))
+    partitioner = xnnpack.XnnpackPartitioner()
+    rewritten, findings = partitioner.rewrite(program)
+    whole, _ = cpu_seconds(lambda: Pte(to_edge_transform_and_lower(program, None, [partitioner])))
+
+    def check():
+        before = Reference(
+            program.graph_module, ProgramDraft(program, in_place=True).state_by_name()
+        )
+        assert before.difference(ProgramDraft(rewritten, in_place=True)) is None
+
+    is_checked = any(finding.kind == "rewritten" for finding in findings)
+    seconds, _ = benchmark.pedantic(cpu_seconds, (check,))
+    share = is_checked * seconds / whole
+    figure(f"check over lowering: {name}", share, kind="measured", target="<= 0.10")
