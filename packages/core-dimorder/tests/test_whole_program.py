@@ -122,7 +122,7 @@ def test_a_buffer_that_no_method_writes_is_folded(entry, options):
     )
 
 
-def test_an_index_table_that_a_later_method_writes_is_an_error():
+def test_an_index_table_is_left_for_a_later_method_to_write():
     def method(function):
         model = Calls(function, torch.zeros(2, 2, dtype=torch.long))
         model.register_buffer("part0", model.part0, persistent=False)
@@ -130,6 +130,6 @@ def test_an_index_table_that_a_later_method_writes_is_an_error():
 
     partitioner = XnnpackPartitioner()
     partitioner.transform_for_pre_decomposition(method(lambda table, x: x + table.t().exp()))
-    assert rewrites(partitioner.findings) == {"fold-constants"}
-    with pytest.raises(ValueError, match="writes the buffer 'part0'"):
-        partitioner.transform_for_pre_decomposition(method(lambda table, x: x + table.add_(1)))
+    partitioner.transform_for_pre_decomposition(method(lambda table, x: x + table.add_(1)))
+    assert "fold-constants" not in rewrites(partitioner.findings)
+    assert any("might write the buffer part0" in each.reason for each in partitioner.findings)

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from core_dimorder.graph import dtype, rank
 from core_dimorder.graph.drafts import ADDED, Draft, ProgramDraft
 from core_dimorder.graph.state import written_buffers
 
@@ -34,7 +33,6 @@ class Scope:
     #: The tensors that the methods store before any rule runs.
     original: list[Tensor] = field(default_factory=list)
     _written: set[str] = field(default_factory=set)
-    _tables: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         limit = self.max_growth
@@ -46,12 +44,6 @@ class Scope:
             self.others.append(program)
             self.original += ProgramDraft(program, in_place=True).tensors()
             self._written |= written_buffers(program)
-        if missed := sorted(self._written & self._tables):
-            raise ValueError(
-                f"One method writes the buffer {missed[0]!r}, which an earlier one took for a "
-                "constant. Lower with core_dimorder.to_edge_transform_and_lower, which sees all "
-                "methods at once, or give the partitioner constant_buffers=False."
-            )
 
     def take(self, program: ExportedProgram) -> None:
         """Make `program` the method in hand. The caller puts its rewritten form among `others`."""
@@ -68,19 +60,9 @@ class Scope:
                 continue
             if name in self._written or self.constant_buffers is False:
                 found[node] = f"a method may write the buffer {name}"
-            elif self.is_complete or self.constant_buffers or self.stock_stores(node):
-                continue
-            elif _is_index_table(node, draft):
-                self._tables.add(name)
-            else:
+            elif not (self.is_complete or self.constant_buffers or self.stock_stores(node)):
                 found[node] = (
                     f"another method might write the buffer {name}. If none does, lower with "
                     "core_dimorder.to_edge_transform_and_lower, or pass constant_buffers=True"
                 )
         return found
-
-
-def _is_index_table(buffer: Node, draft: Draft) -> bool:
-    """Models work out such a matrix of integers when they are built, and do not save it."""
-    is_saved = isinstance(draft, ProgramDraft) and draft.inputs[buffer].persistent
-    return not is_saved and rank(buffer) >= 2 and not dtype(buffer).is_floating_point
