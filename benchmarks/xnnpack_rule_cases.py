@@ -64,10 +64,10 @@ def cases():
             f"upsampling 2, {at}": image(c, side, up(2), nn.Tanh()),
             f"upsampling 8, {at}": image(c, side // 4, up(8), nn.Tanh()),
             f"softmax, {at}": image(c, side, nn.Softmax(1)),
-            f"channel-norm, {at}": image(c, side, channel_norm(c)),
+            f"layer-norm over channels, {at}": image(c, side, channel_norm(c)),
             f"reduction of channels, {at}": image(c, side, lambda x: x.mean(1, True), out=1),
             f"reduction of rows, {at}": image(c, side, lambda x: x.mean(2, True)),
-            f"global-mean, {at}": image(c, side, lambda x: x.mean((2, 3))[..., None, None]),
+            f"reduction of an image, {at}": image(c, side, lambda x: x.mean((2, 3))[..., None, None]),
             f"broadcast-in-nhwc, {at}": image(c, side, lambda x: x.tanh() * 0.1),
         }
     for c, side in ((16, 16), (32, 16), (32, 64), (48, 64), (256, 8)):
@@ -97,8 +97,7 @@ def cases():
     for c, size in ((1, 8), (3, 16)):
         found[f"patch-embedding, {c} x {size}"] = nn.Conv2d(c, 32, size, size), (1, c, 64, 64)
     return found | {
-        "channel-norm, 8": image(8, 48, channel_norm(8)),
-        "pad reflect 40": image(3, 112, nn.ReflectionPad2d(40)),
+        "layer-norm over channels, 8": image(8, 48, channel_norm(8)),
         "softmax by slices": image(21, 32, nn.Softmax(1)),
         "upsampling of 3 to 7, 64": image(64, 3, nn.Upsample(7), nn.Tanh()),
         "reduction and broadcast": tokens(16, 64, lambda x: F.normalize(x, dim=-1)),

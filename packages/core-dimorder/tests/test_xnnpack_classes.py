@@ -40,7 +40,7 @@ def test_the_classes_are_stocks_and_take_rules_of_the_users():
     partitioner.transform_for_pre_decomposition(export(decoder(), X))
     quantizer.set_global(int8_config()).transform_for_annotation(export(decoder(), X).module())
     assert rewrites(partitioner.findings) == {"fold-upsampling", "negation"}
-    assert rewrites(quantizer.findings) == {"fold-upsampling", "negation"}
+    assert rewrites(quantizer.findings) == {"negation"}
 
 
 @pytest.mark.parametrize(

@@ -62,26 +62,13 @@ def test_upsampling_by_copies_is_exact(rng):
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
-def test_upsampling_folds_into_a_transposed_convolution(rng, mode):
-    x, factors, window = tensor(rng, least=4), pair(rng, 1, 3), pair(rng, 1, 5)
-    weight, bias = torch.randn(2, x.shape[1], *window), torch.randn(2)
-    limits = map(min, window, factors) if mode == "reflect" else window
-    rows, columns = (rng.randrange(limit) for limit in limits)
-    padded = F.pad(F.interpolate(x, scale_factor=factors), [columns] * 2 + [rows] * 2, mode)
-    if min(padded.shape[2:]) >= max(window):
-        kernel = upsampling.transposed_kernel(weight, factors)
-        arguments = x, kernel, bias, factors, (rows, columns), mode
-        close(upsampling.by_transposed_convolution(*arguments), F.conv2d(padded, weight, bias))
-
-
-@pytest.mark.parametrize("mode", ["constant", "replicate", "circular"])
 def test_upsampling_folds_into_a_convolution_and_a_pixel_shuffle(rng, mode):
-    x, factor, window = tensor(rng, least=4), rng.randint(2, 3), pair(rng, 1, 5)
-    weight, (rows, columns) = torch.randn(2, x.shape[1], *window), map(rng.randrange, window)
-    padded = F.pad(F.interpolate(x, scale_factor=factor), [columns] * 2 + [rows] * 2, mode)
-    kernel = upsampling.transposed_kernel(weight, (factor, factor))
-    arguments = upsampling.subpixel_kernel(kernel, factor), None, (factor, factor), (rows, columns)
-    actual = upsampling.by_transposed_convolution(x, *arguments, mode, kernel.shape[2:])
+    x, factors, window = tensor(rng, least=5), pair(rng, 1, 3), pair(rng, 1, 5)
+    weight = torch.randn(2, x.shape[1], *window)
+    rows, columns = map(rng.randrange, factors if mode == "reflect" else window)
+    padded = F.pad(F.interpolate(x, scale_factor=factors), [columns] * 2 + [rows] * 2, mode)
+    kernel = upsampling.subpixel_kernel(weight, factors)
+    actual = upsampling.by_subpixels(x, kernel, None, factors, window, (rows, columns), mode)
     close(actual, F.conv2d(padded, weight))
 
 
@@ -129,7 +116,7 @@ def test_a_layer_norm_over_channels_needs_no_permute(rng):
     weight, bias = torch.randn(2, channels)
     expected = F.layer_norm(x.movedim(1, 3), [channels], weight, bias, 0.1).movedim(3, 1)
     averages = torch.full((1, channels, 1, 1), 1 / channels)
-    close(means.over_channels(x, weight, bias, 0.1, averages), expected)
+    close(means.by_layers(x, weight, bias, 0.1, averages), expected)
 
 
 def test_a_layer_norm_and_a_group_norm_hold_far_from_zero(rng):
@@ -138,7 +125,7 @@ def test_a_layer_norm_and_a_group_norm_hold_far_from_zero(rng):
     mean = partial(means.group_mean, groups=groups)
     close(by_means(x, weight, bias, 0.1, mean), F.group_norm(x, groups, weight, bias, 0.1))
     x, averages = x.movedim(1, 3), torch.full((1, 6), 1 / 6)
-    actual = means.over_rows(x, weight, bias, 0.1, averages)
+    actual = means.by_layers(x, weight, bias, 0.1, averages)
     close(actual, F.layer_norm(x, [6], weight, bias, 0.1))
 
 
@@ -155,11 +142,6 @@ def test_a_pad_by_its_borders_is_exact(rng, mode):
     x, columns, rows = tensor(rng, least=5), pair(rng, 0, 4), pair(rng, 0, 4)
     actual = borders.by_borders(x, [(2, *rows), (3, *columns)], mode)
     assert torch.equal(actual, F.pad(x, (*columns, *rows), mode))
-
-
-def test_upsampling_by_concats_is_exact(rng):
-    x, factors = tensor(rng, most=3), pair(rng, 1, 4)
-    assert torch.equal(upsampling.by_concats(x, factors), F.interpolate(x, scale_factor=factors))
 
 
 def test_a_fractional_scale_is_a_whole_one_of_a_padded_image(rng):

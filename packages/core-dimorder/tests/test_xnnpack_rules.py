@@ -102,7 +102,7 @@ CASES = {
     ),
     "narrow-convolution": nn.Conv2d(4, 4, 7, padding=3),
     "reduction of an image": Calls(lambda x: x.mean((2, 3)).view(-1, 4, 1, 1)),
-    "channel-norm": widened(Calls(channel_norm, nn.LayerNorm(8)), 8),
+    "layer-norm over channels": widened(Calls(channel_norm, nn.LayerNorm(8)), 8),
     "instance-norm": widened(nn.InstanceNorm2d(16, affine=True)),
     "group-norm": widened(nn.GroupNorm(4, 32), 32),
     "layer-norm": Calls(
@@ -115,7 +115,7 @@ CASES = {
         Calls(lambda x: F.normalize(x.flatten(2), dim=2).unflatten(2, (6, 8))), 32
     ),
     "merge-branches": Calls(branches, nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1), norm(4)),
-    "fold-upsampling for SME": nn.Sequential(
+    "fold-upsampling to fewer channels": nn.Sequential(
         nn.Conv2d(4, 32, 1), nn.Upsample(None, 2), nn.Conv2d(32, 16, 3), nn.Conv2d(16, 4, 1)
     ),
     "upsampling of 6 to 7": widened(nn.Upsample(7), 64),
@@ -156,14 +156,9 @@ def test_all_the_forms_are_delegated_and_right():
     assert error(pte.load(), model, X) < 1e-5
 
 
-@pytest.mark.parametrize(("rows", "rules"), [(1, set()), (9, {"pad", "flip"})])
-def test_a_wide_reflection_takes_few_operators(rows, rules):
-    model = nn.Sequential(nn.ReflectionPad1d(199), nn.Conv1d(rows, 2, 400, 160))
-    x = torch.randn(1, rows, 4000)
-    ours, stock = lower(model, x), lower(model, x, partitioner=StockPartitioner())
-    assert rewrites(ours.findings) == rules
-    assert_costs_no_more(ours.program, stock.program)
-    assert error(ours.load(), model, x) < 1e-5
+def test_a_wide_reflection_is_left_as_on_stock():
+    model = nn.Sequential(nn.ReflectionPad1d(199), nn.Conv1d(9, 2, 400, 160))
+    assert not rewrites(rewrite(model, torch.randn(1, 9, 4000))[1])
 
 
 def test_int8_values_are_moved_exactly():
@@ -205,13 +200,8 @@ def test_channels_last_is_kept_by_our_entry_point():
 @pytest.mark.parametrize(
     "name",
     [
-        *(
-            "pad reflect at any size",
-            "pad circular",
-            "split of few channels",
-            "upsampling at any size",
-        ),
-        *("softmax at any size", "fold-upsampling", "fold-upsampling for SME", "fold-permutation"),
+        *("pad reflect at any size", "pad circular", "split of few channels", "fold-permutation"),
+        *("softmax at any size", "fold-upsampling to fewer channels"),
         *("group-norm", "large-depthwise", "dynamic-resize"),
     ],
 )
@@ -219,7 +209,6 @@ def test_channels_last_is_kept_by_our_entry_point():
 def test_a_form_holds_for_every_size_in_a_range(name):
     layers = CASES | {
         "pad reflect at any size": nn.ReflectionPad2d((3, 2, 1, 2)),
-        "upsampling at any size": widened(nn.Sequential(nn.Upsample(None, (2, 3)), nn.Tanh())),
         "softmax at any size": nn.Sequential(nn.Upsample(None, 4, "bilinear"), nn.Softmax(1)),
         "dynamic-resize": widened(nn.Upsample(None, (4, 3), "bilinear"), 8),
     }

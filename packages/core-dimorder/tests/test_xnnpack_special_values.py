@@ -39,7 +39,7 @@ def test_a_norm_of_equal_values_is_its_bias():
         ]
 
     pte = lower(Calls(norms, copy), torch.zeros(1, 48, 36, 40))
-    assert rewrites(pte.findings) >= {"instance-norm", "group-norm", "channel-norm", "layer-norm"}
+    assert rewrites(pte.findings) >= {"instance-norm", "group-norm", "layer-norm"}
     run = pte.load()
     for level in (0.7, 255.0, -12345.678):
         assert max(y.abs().max() for y in run(torch.full((1, 48, 36, 40), level))) < 1e-4

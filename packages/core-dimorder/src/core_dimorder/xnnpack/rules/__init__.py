@@ -53,7 +53,6 @@ _FORMS = (
     convolutions.narrow,
     convolutions.patch_embedding,
     reductions.reduction,
-    means.channel_norm,
     means.layer_norm,
     means.instance_norm,
     means.group_norm,
@@ -78,7 +77,4 @@ FOR_NUMBERS = (
 # The partitioner moves integers exactly, so a quantizer needs only the rules that change weights.
 BEFORE_QUANTIZATION = optional(constants.FOLD_FROZEN)
 # These also replace trainable parameters, which is right only if the model is not trained again.
-BEFORE_CALIBRATION = optional(
-    constants.FOLD,
-    *map(where_it_pays, (upsampling.into_convolution, convolutions.narrow)),
-)
+BEFORE_CALIBRATION = optional(constants.FOLD, where_it_pays(convolutions.narrow))

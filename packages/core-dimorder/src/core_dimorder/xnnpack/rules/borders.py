@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder.graph import is_static, rank
+from core_dimorder.graph import rank
 from core_dimorder.movement import cut, pads, slices
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
@@ -21,8 +21,6 @@ from core_dimorder.xnnpack.rules.moves import moved
 
 # Each row of a reflected or replicated border is an operand, which takes time to lower and to run.
 _MAX_ROWS = 8
-# A wider reflection is a flip, of a few dozen operators. They pay on this many elements.
-_LARGE = 2**15
 
 
 def by_borders(x: Tensor, widths: list[tuple[int, int, int]], mode: str) -> Tensor:
@@ -55,12 +53,11 @@ def pad(node: Node, context: Context, *, x: Any) -> Rewrite | None:
     require_support(node, dynamic=True)
     amounts = cast("list[int]", pad.amounts)
     is_narrow = pad.mode == "circular" or max(amounts) <= _MAX_ROWS
-    flips = pad.mode == "reflect" and is_static(x) and pad.tensor.numel() >= _LARGE
-    require(is_narrow or flips, f"a border of over {_MAX_ROWS} rows would take too many operators")
+    require(is_narrow, f"a border of over {_MAX_ROWS} rows would take too many operators")
     if all(can_slice(x, axis) for axis in pad.padded_axes):
         # A replicated border joined by itself is a concat of one value, which XNNPACK refuses.
         most = None if pad.mode == "replicate" else MAX_CONCAT
-        tools = pads.Toolbox(flips=not is_narrow, max_concat=most)
+        tools = pads.Toolbox(max_concat=most)
         move = partial(pads.by_slices, amounts=amounts, mode=pad.mode, tools=tools)
         return moved(node, {node: move}, f"{pad} rewritten as slices and concats")
     require(min(amounts) >= 0, "it also crops an axis of a dynamic size")

@@ -65,16 +65,12 @@ def group_mean(x: Tensor, groups: int) -> Tensor:
     return (means * 0.0 + norms.mean_of_pixels(means)).reshape(-1, x.shape[1], 1, 1)
 
 
-def over_rows(x: Tensor, weight: Tensor, bias: Tensor, eps: float, averages: Tensor) -> Tensor:
-    """Layer norm over the last axis. `averages` is one row of 1 / its size."""
-    rows = reshape(x, (-1, x.shape[-1]))
-    mean = partial(F.linear, weight=averages)
+def by_layers(x: Tensor, weight: Tensor, bias: Tensor, eps: float, averages: Tensor) -> Tensor:
+    """Layer norm over the last axis if `averages` is one row, and over axis 1 if it is a kernel."""
+    if averages.dim() == 4:
+        return norms.by_means(x, weight, bias, eps, partial(F.conv2d, weight=averages))
+    rows, mean = reshape(x, (-1, x.shape[-1])), partial(F.linear, weight=averages)
     return reshape(norms.by_means(rows, weight, bias, eps, mean), x.shape)
-
-
-def over_channels(x: Tensor, weight: Tensor, bias: Tensor, eps: float, averages: Tensor) -> Tensor:
-    """Layer norm over axis 1. `averages` is a 1 x 1 kernel of 1 / channels."""
-    return norms.by_means(x, weight, bias, eps, partial(F.conv2d, weight=averages))
 
 
 def _require_wide_image(node: Node, context: Context[Cpu]) -> None:
@@ -116,44 +112,30 @@ def group_norm(node: Node, context: Context[Cpu]) -> Rewrite:
     return Rewrite("rewritten as means and products", {node: replacement}, custom=FROM_A_NORM)
 
 
-@rule("layer-norm", aten.layer_norm.default)
-def layer_norm(node: Node, context: Context) -> Rewrite | None:
-    x, axes, weight, bias, eps, _ = arguments(node).values()
-    *others, size = shape(x)
-    if len(axes) != 1 or not isinstance(size, int) or statically_known_true(math.prod(others) < 8):
-        return None
-    _require_float32(node)
-    require(size in _ROWS, f"the CPU kernel is faster outside {_ROWS[0]} to {_ROWS[-1]} channels")
-    require(
-        sum(not isinstance(n, int) for n in others) <= 1, "XNNPACK reshapes only one dynamic size"
-    )
-    require_support(node, dynamic=True)
-    require_delegated_neighbour(node)
-    replacement = partial(over_rows, x, weight, bias, eps, torch.full((1, size), 1 / size))
-    reason = "rewritten as linear layers and products"
-    return Rewrite(reason, {node: replacement}, custom=FROM_A_NORM)
-
-
 def _permutes(node: Node, order: list[int]) -> bool:
     axes = arguments(node)["dims"] if node.target is aten.permute.default else []
     return [axis % 4 for axis in axes] == order
 
 
-@rule("channel-norm", aten.layer_norm.default)
-def channel_norm(node: Node, context: Context) -> Rewrite | None:
-    given = arguments(node)
-    before, (after, *others) = given["input"], node.users
-    if others or not (_permutes(before, [0, 2, 3, 1]) and _permutes(after, [0, 3, 1, 2])):
+@rule("layer-norm", aten.layer_norm.default)
+def layer_norm(node: Node, context: Context) -> Rewrite | None:
+    x, axes, weight, bias, eps, _ = arguments(node).values()
+    (*others, size), (after, *readers) = shape(x), node.users
+    if len(axes) != 1 or not isinstance(size, int):
         return None
-    x, channels = arguments(before)["self"], shape(node)[-1]
-    if len(given["normalized_shape"]) != 1 or len(before.users) > 1 or not arrives_in_nhwc(x):
+    averages, result = torch.full((1, size), 1 / size), node
+    is_between = _permutes(x, [0, 2, 3, 1]) and _permutes(after, [0, 3, 1, 2])
+    if is_between and not readers and len(x.users) == 1 and arrives_in_nhwc(operand(x)):
+        require(size >= _MIN_CHANNELS, f"the CPU kernel is faster below {_MIN_CHANNELS} channels")
+        x, averages, result = operand(x), averages[..., None, None], after
+    elif statically_known_true(math.prod(others) < 8):
         return None
+    else:
+        require(size in _ROWS, f"the CPU is faster outside {_ROWS[0]} to {_ROWS[-1]} channels")
+        dynamic = sum(not isinstance(n, int) for n in others)
+        require(dynamic <= 1, "XNNPACK reshapes only one dynamic size")
+        require_delegated_neighbour(node)
     _require_float32(node)
-    if not isinstance(channels, int):
-        return None
-    require(channels >= _MIN_CHANNELS, f"the CPU kernel is faster below {_MIN_CHANNELS} channels")
-    averages = torch.full((1, channels, 1, 1), 1 / channels)
-    replacement = partial(over_channels, x, given["weight"], given["bias"], given["eps"], averages)
     require_support(node, dynamic=True)
-    reason = "rewritten as means and products, with no permutes"
-    return Rewrite(reason, {after: replacement}, origin=node, custom=FROM_A_NORM)
+    form = {result: partial(by_layers, x, weight, bias, eps, averages)}
+    return Rewrite("rewritten as means and products", form, origin=node, custom=FROM_A_NORM)
