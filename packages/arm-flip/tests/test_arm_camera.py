@@ -1,10 +1,11 @@
 """From a camera's uint8 frame to an answer, with nothing left for the CPU."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from arm_lowering import U55, U85, Calls, conv, lower, make_quantizer, quantize
-from camera_models import FRONTS, Detector, camera, frame
+from arm_lowering import U55, U85, Calls, conv, lower, make_partitioner, make_quantizer, quantize
+from camera_models import FRONTS, RAW, Camera, Detector, camera, frame, network, unit
 from executorch.backends.arm.quantizer import get_symmetric_quantization_config
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -29,7 +30,7 @@ def as_stock_quantizes(model, inputs, **options):
     return quantize(model, inputs, make_quantizer(U55, stock=True, **options))
 
 
-@pytest.mark.parametrize("name", FRONTS)
+@pytest.mark.parametrize("name", FRONTS | RAW)
 @pytest.mark.sample(2)
 def test_a_front_end_stays_on_the_npu_and_is_as_exact_as_on_stock(name):
     model, inputs = camera(name)
@@ -48,6 +49,34 @@ def test_the_partitioner_alone_takes_the_bytes_that_stock_leaves_to_the_cpu():
     assert fixed.is_whole
     assert "crop" in [finding.rule for finding in fixed.findings]
     fixed.assert_matches(x, steps=1)
+
+
+@pytest.mark.parametrize("window", [np.s_[:, 200:232, 300:332], np.s_[:, ::8, ::8]], ids=str)
+@pytest.mark.sample(1)
+def test_a_small_part_of_a_large_frame_is_cut_out_on_the_cpu(window):
+    model, inputs = Camera(lambda x: unit(x[window]), network()), (frame(1, 480, 640, 3),)
+    stock, fixed = (lower(model, inputs, U55, stock=each) for each in (True, False))
+    assert set(fixed.cpu_operators) == {"aten.slice_copy.Tensor"}
+    assert fixed.sram_kib <= 1.1 * stock.sram_kib + 64
+    fixed.assert_matches(*inputs, steps=1)
+
+
+@pytest.mark.sweep
+def test_planes_that_do_not_fold_are_quantized():
+    def forward(m, luma, chroma):
+        chroma = F.interpolate(chroma.float(), scale_factor=2.0)
+        return m.a(torch.cat([luma.float(), chroma], 1))
+
+    inputs = frame(1, 1, 16, 16), frame(1, 3, 8, 8)
+    fixed = lower(Calls(forward, a=conv(4, 4)), inputs, U55)
+    assert fixed.is_whole
+    fixed.assert_matches(*inputs, steps=1)
+
+
+def test_a_rounded_level_is_not_truncated():
+    model = Calls(lambda m, x: (m.a(x).sigmoid() * 7).round().to(torch.uint8), a=conv(3, 4))
+    x = torch.randn(1, 3, 6, 8)
+    assert (lower(model, (x,), U55)(x) == model(x)).float().mean() > 0.9
 
 
 def test_a_model_in_training_keeps_the_names_that_it_has_on_stock():
@@ -161,9 +190,13 @@ def test_u55_takes_an_argmax_of_a_batch_or_a_video(sizes):
 
 
 def test_an_argmax_whose_commands_would_exceed_the_budget_stays_on_the_cpu():
-    fixed = lower(Calls(lambda m, x: (x + x).argmax(1).int()), (torch.rand(1, 2, 512, 512),), U55)
-    assert "aten.argmax.default" in fixed.cpu_operators
-    assert any("max_growth" in finding.reason for finding in fixed.findings)
+    """Either of the two would fit alone."""
+    model = Calls(lambda m, x: ((x + x).argmax(1).int(), (x * x).argmax(1).int()))
+    quantized = as_stock_quantizes(model, (x := torch.rand(1, 2, 264, 256),))
+    partitioner = make_partitioner(U55, max_growth=500_000)
+    _, findings = partitioner.rewrite(torch.export.export(quantized, (x,)))
+    assert [finding.kind for finding in findings] == ["rewritten", "refused"]
+    assert "max_growth" in findings[1].reason
 
 
 def test_an_argmax_that_u55_lacks_stays_on_the_cpu():

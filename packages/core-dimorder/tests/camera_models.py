@@ -1,5 +1,7 @@
 """Models that start from a camera's frame, in many spellings, for every package's tests."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -18,6 +20,11 @@ class Camera(nn.Module):
 
     def forward(self, frame):
         return self.head(self.network(self.front(frame)))
+
+
+class Sensor(Camera):
+    def forward(self, *planes):
+        return self.head(self.network(self.front(*planes)))
 
 
 def frame(*shape):
@@ -64,6 +71,7 @@ RGB, RGBA = (1, 24, 32, 3), (2, 24, 32, 4)
 #: Each front end, and the shape of its frame.
 FRONTS = {
     "scale": (unit, RGB),
+    "flat": (lambda x: unit(x.view(RGB)), (24 * 32 * 3,)),
     "reciprocal": (lambda x: x.to(torch.float32).mul(1 / 255).permute(0, 3, 1, 2), RGB),
     "symmetric": (lambda x: x.movedim(3, 1) / 127.5 - 1, RGB),
     "bgr": (lambda x: normal(unit(x).flip(1)), RGB),
@@ -92,11 +100,79 @@ FRONTS = {
 }
 
 
+def yuv_to_rgb(y, u, v):
+    y, u, v = 1.164 * (y.float() - 16), u.float() - 128, v.float() - 128
+    return torch.stack([y + 1.596 * v, y - 0.392 * u - 0.813 * v, y + 2.017 * u], 1).clamp(0, 255)
+
+
+def doubled(x):
+    return x.repeat_interleave(2, -2).repeat_interleave(2, -1)
+
+
+def nv12(luma, chroma, **resize):
+    u, v = F.interpolate(chroma.movedim(3, 1).float(), scale_factor=2.0, **resize).unbind(1)
+    return normal(yuv_to_rgb(luma, u, v) / 255)
+
+
+def nv21_buffer(x):
+    height = len(x) * 2 // 3
+    v, u = (doubled(x[None, height:, start::2]) for start in (0, 1))
+    return resized(yuv_to_rgb(x[None, :height], u, v).flip(1) / 255)
+
+
+def i420_buffer(x):
+    luma, u, v = x.split([24 * 32, 12 * 16, 12 * 16])
+    u, v = (c.view(12, 1, 16, 1).expand(-1, 2, -1, 2).reshape(1, 24, 32) for c in (u, v))
+    return yuv_to_rgb(luma.view(1, 24, 32), u, v) / 255
+
+
+YUV = torch.tensor([[1, 0, 1.402], [1, -0.344, -0.714], [1, 1.772, 0]])
+
+
+def yuyv(x):
+    u, v = (x[..., start::2, 1].repeat_interleave(2, -1).int() - 128 for start in (0, 1))
+    pixels = torch.stack([x[..., 0].float(), u.float(), v.float()], -1)
+    return (pixels @ YUV.T).clip(0, 255).permute(0, 3, 1, 2) / 255
+
+
+def by_a_matrix(luma, u, v):
+    yuv = torch.zeros(1, 3, 24, 32)
+    for channel, plane in enumerate([luma, doubled(u), doubled(v)]):
+        yuv[:, channel] = plane.float() - (128 if channel else 0)
+    return F.conv2d(yuv, YUV[..., None, None]).div_(255).clamp_(0, 1)
+
+
+def bayer(x):
+    x = (x.float() - 16) / 239
+    green = (x[:, ::2, 1::2] + x[:, 1::2, ::2]) / 2
+    colours = x[:, ::2, ::2] * 1.9, green, x[:, 1::2, 1::2] * 1.6
+    return torch.stack([each.clamp(0, 1) for each in colours], 1)
+
+
+LUMA_SHAPE, CHROMA_SHAPE = (1, 24, 32), (1, 12, 16)
+#: Front ends on a sensor's own format, and the shapes of their planes.
+RAW = {
+    "nv12": (nv12, LUMA_SHAPE, (*CHROMA_SHAPE, 2)),
+    "a batch of nv12": (nv12, (2, 24, 32), (2, 12, 16, 2)),
+    "smooth chroma": (partial(nv12, mode="bilinear"), LUMA_SHAPE, (*CHROMA_SHAPE, 2)),
+    "nv21 in one buffer": (nv21_buffer, (36, 32)),
+    "i420": (
+        lambda y, u, v: yuv_to_rgb(y, doubled(u), doubled(v)) / 127.5 - 1,
+        *(LUMA_SHAPE, CHROMA_SHAPE, CHROMA_SHAPE),
+    ),
+    "i420 in one buffer": (i420_buffer, (36 * 32,)),
+    "i420 by a matrix": (by_a_matrix, LUMA_SHAPE, CHROMA_SHAPE, CHROMA_SHAPE),
+    "yuyv": (yuyv, (1, 24, 32, 2)),
+    "bayer": (bayer, (1, 48, 64)),
+}
+
+
 def camera(name, **options):
     """The model that has this front end, and its inputs."""
-    front, shape = FRONTS[name]
-    x = frame(*shape)
-    return Camera(front, network(front(x).shape[1], **options)), (x,)
+    front, *shapes = (FRONTS | RAW)[name]
+    planes = tuple(frame(*shape) for shape in shapes)
+    kind = Sensor if name in RAW else Camera
+    return kind(front, network(front(*planes).shape[1], **options)), planes
 
 
 class Detector(nn.Module):

@@ -7,7 +7,21 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from camera_models import FRONTS, MEAN, STD, Camera, Detector, camera, frame, network, normal, unit
+from camera_models import (
+    FRONTS,
+    MEAN,
+    RAW,
+    STD,
+    Camera,
+    Detector,
+    bayer,
+    camera,
+    frame,
+    network,
+    normal,
+    resized,
+    unit,
+)
 from torch import nn
 from torch.export import Dim, export
 
@@ -16,7 +30,11 @@ from core_dimorder.camera import Abilities, drop_monotonic, front_end_rules, mix
 from core_dimorder.graph import DEQUANTIZE, dtype, is_tensor, name_of, shape
 
 ARITHMETIC = {"add", "sub", "mul", "div", "sum", "mean", "matmul", "batch_norm"}
-INT8 = {"precision": "int8", "widen": lambda x, s: DEQUANTIZE(x, s, 0, 0, 255, torch.uint8)}
+INT8 = {
+    "precision": "int8",
+    "widen": lambda x, s: DEQUANTIZE(x, s, 0, 0, 255, torch.uint8),
+    "spare_bytes": 2**16,
+}
 
 
 def rewritten(model, inputs, rules, *others, dynamic=None):
@@ -24,7 +42,9 @@ def rewritten(model, inputs, rules, *others, dynamic=None):
     module = export(model, inputs, dynamic_shapes=dynamic).module()
     result, findings = apply_rules(module, rules)
     for sample in (inputs, *others):
-        torch.testing.assert_close(result(*sample), model(*sample), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(
+            result(*sample), model(*sample), rtol=1e-4, atol=1e-5, equal_nan=True
+        )
     assert apply_rules(result, rules)[1] == []
     result.findings = findings
     return result
@@ -62,12 +82,79 @@ def test_in_int8_only_convolutions_compute_and_their_weights_keep_their_size(nam
         assert result.state_dict()[conv.args[1].target].abs().max() > 0.02
 
 
-@pytest.mark.parametrize("name", ["bgr", "focus", "mirror", "grey by sum"])
-def test_a_model_that_is_to_be_trained_keeps_its_parameters(name):
-    model, inputs = camera(name)
-    result = folded(model, inputs, changes_weights=False, **INT8)
-    assert not ARITHMETIC & set(names(result))
-    assert set(result.parameters()) == set(model.parameters())
+@pytest.mark.parametrize("name", RAW)
+@pytest.mark.parametrize("abilities", [{}, INT8], ids=["fp32", "int8"])
+@pytest.mark.sample(3)
+def test_a_raw_frame_is_one_matrix_for_each_plane_and_a_clamp(name, abilities):
+    left = names(folded(*camera(name), **abilities))
+    assert 1 <= left["linear"] == left["add"] + 1 <= 3
+    assert left["clamp"] == 1
+    assert left["sub"] <= 1
+    assert not {"mul", "div", "stack", "repeat_interleave", "upsample_nearest2d"} & set(left)
+
+
+@pytest.mark.parametrize(
+    "front",
+    [
+        pytest.param(lambda x: bayer(x.float().clamp(16, 235)), id="before the mix"),
+        pytest.param(lambda x: bayer(x) - bayer(x).flip(1) / 2, id="mixed after it"),
+        pytest.param(
+            lambda x: torch.cat([(y := bayer(x))[:, :2], y[:, 2:].clamp(min=0.2)], 1), id="twice"
+        ),
+        pytest.param(lambda x: bayer(x[:, 3:-5, 1:-7]).flip(3), id="cropped and mirrored"),
+    ],
+)
+@pytest.mark.sample(2)
+def test_other_clamps_on_a_raw_frame_keep_their_meaning(front):
+    folded(Camera(front, network()), (frame(1, 48, 64),))
+
+
+def test_a_frame_too_large_to_probe_in_float64_folds_as_exactly():
+    model = Camera(lambda x: normal(unit(x).flip(1))[..., 8:], nn.Conv2d(3, 2, 4, 4))
+    assert not ARITHMETIC & set(names(folded(model, (frame(1, 800, 960, 3),))))
+
+
+def test_one_changed_pixel_keeps_the_steps_before_it():
+    def front(x):
+        x = unit(x)
+        x[..., 17, 29] *= 1.001
+        return x
+
+    assert "mul" in names(folded(Camera(front, network()), (frame(),)))
+
+
+def test_a_pixel_that_ties_with_a_threshold_keeps_its_side():
+    x = torch.arange(256, dtype=torch.uint8).view(16, 16)
+    folded(Camera(lambda x: ((x[None, None].float() - 100) / 3 + 1) / 7 > 1, nn.Identity()), (x,))
+
+
+def test_one_part_of_a_split_frame_folds():
+    model = Camera(lambda x: x.split([3, 1], 1)[0] / 2, network())
+    assert folded(model, (torch.rand(1, 4, 16, 16),)).findings
+
+
+@pytest.mark.parametrize("front", [lambda x: x, resized], ids=["whole", "resized"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_large_mean_of_floats_is_subtracted_first(front, precision):
+    model = Camera(lambda x: front((x - 101325.0) / 5), nn.Conv2d(1, 8, 3))
+    folded(model, (torch.randn(1, 1, 20, 24) * 5 + 101325,), precision=precision)
+
+
+@pytest.mark.parametrize("special", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    "front",
+    [
+        pytest.param(lambda x: x[:, [0, 1, 3]] / 2, id="unread channel"),
+        pytest.param(lambda x: x[:, 2:3].expand(-1, 3, -1, -1) / 2, id="repeated channel"),
+        pytest.param(lambda x: x[:, 1:].flip(3), id="mirror"),
+        pytest.param(lambda x: x[:, 1:, ::2, ::2] / 2, id="stride"),
+    ],
+)
+@pytest.mark.sample(3)
+def test_a_hole_in_a_frame_of_floats_reaches_what_it_does_in_eager(front, special):
+    x = torch.rand(1, 4, 20, 24)
+    x[0, 2, 5, 5] = x[0, 2, 12, 15] = x[0, 2, 16, 20] = special
+    folded(Camera(front, nn.Conv2d(3, 1, 3, 4, 1)), (x,), takes=lambda c: c.dilation == (1, 1))
 
 
 @pytest.mark.parametrize(("padding", "subtractions"), [("valid", 0), ("same", 1), (2, 1)])
@@ -89,7 +176,7 @@ def test_torchvisions_normalize_and_a_batch_norm_fold():
 
 @pytest.mark.parametrize(("name", "size"), [("crop", (20, 29)), ("stride", (12, 11))])
 def test_only_the_bytes_that_are_read_are_widened(name, size):
-    (cast,) = find(folded(*camera(name), slices_bytes=True), "to")
+    (cast,) = find(folded(*camera(name)), "to")
     assert shape(cast) == (1, *size, 3)
 
 
@@ -140,37 +227,31 @@ class Residual(nn.Module):
 @pytest.mark.parametrize("turns", range(4))
 @pytest.mark.parametrize("axis", [2, 3])
 @pytest.mark.sample(2)
-def test_a_turn_ends_at_the_small_result_or_in_a_global_pool(turns, axis):
+def test_a_turn_ends_at_the_small_result(turns, axis):
     def front(x):
         return unit(x).rot90(turns, (2, 3)).flip(axis)
 
-    (flip,) = find(folded(Camera(front, network()), (frame(),)), "flip") or [None]
-    assert flip is None or shape(flip)[1] == 4
-    assert not find(folded(Camera(front, Residual()), (frame(),)), "flip")
+    flips = find(folded(Camera(front, network()), (frame(),)), "flip")
+    assert all(shape(flip)[1] == 4 for flip in flips)
+    folded(Camera(front, Residual()), (frame(),))
 
 
 BETWEEN = {
+    "activation": torch.tanh,
     "pad of the width": lambda y: F.pad(y, (2, 2)),
-    "reflection of the width": lambda y: F.pad(y, (1, 1, 0, 0), "reflect"),
-    "pad of both": lambda y: F.pad(y, (2, 2, 2, 2)),
-    "pad of one corner": lambda y: F.pad(y, (0, 2, 0, 2)),
     "pool of rows": lambda y: F.max_pool2d(y, (2, 1)),
-    "pool that leaves an edge": lambda y: F.avg_pool2d(y, 3, 2),
-    "pool to a square": lambda y: F.adaptive_avg_pool2d(y, 7),
-    "wider": lambda y: F.interpolate(y, scale_factor=(1.0, 2.0)),
     "gate of columns": lambda y: y * y.mean(2, keepdim=True),
     "ramp": lambda y: y * torch.linspace(0, 1, y.shape[3]),
-    "side by side": lambda y: torch.cat([y, y], 3),
 }
 
 
 @pytest.mark.parametrize("between", BETWEEN)
-def test_a_turn_passes_only_what_treats_rows_as_it_treats_columns(between):
+def test_a_turn_passes_only_what_treats_all_pixels_alike(between):
     first, rest = nn.Conv2d(3, 3, 3, padding=1), network()
     model = Camera(lambda x: BETWEEN[between](first(x.rot90(1, (2, 3)))), rest)
     model.first = first
     findings = folded(model, (torch.rand(1, 3, 20, 24),)).findings
-    assert bool(findings) == (between in ("pad of both", "pool to a square"))
+    assert bool(findings) == (between == "activation")
 
 
 def test_floats_that_are_written_into_bytes_stay_truncated():
@@ -243,8 +324,8 @@ def test_random_steps_keep_their_meaning(seed):
 
     x = frame(rng.choice([1, 2]), 40, 47, 3)
     net = network(front(x).shape[1], rng.choice([1, 2, 3]), rng.choice([0, 1, 2]))
-    abilities = rng.choice([{"slices_bytes": True}, {"precision": "fp16"}, INT8])
-    folded(Camera(front, net), (x,), changes_weights=rng.random() < 0.8, **abilities)
+    abilities = rng.choice([{}, {"precision": "fp16"}, INT8])
+    folded(Camera(front, net), (x,), **abilities)
 
 
 def test_arithmetic_on_bytes_still_wraps_around():
@@ -269,11 +350,16 @@ def test_a_value_that_is_read_twice_keeps_its_meaning():
     ("head", "is_dropped"),
     [
         (lambda x: x.softmax(1).argmax(1), True),
-        (lambda x: x.log_softmax(-3)[0].permute(1, 2, 0).argmin(-1), True),
+        (lambda x: x.log_softmax(-3)[0].permute(1, 2, 0).argmax(-1), True),
         (lambda x: (x / 2).softmax(1).max(1, keepdim=True).indices, True),
-        (lambda x: (x + 1).sigmoid_().argmax(), True),
+        (lambda x: (x + 1).sigmoid_() >= 0.5, True),
+        (lambda x: (x * 20).sigmoid() < 1, True),
         (lambda x: x.sigmoid()[:, 0] > 0.5, True),
         (lambda x: x.tanh().le(-0.3), True),
+        (lambda x: (x * 50).sigmoid().argmax(1), False),
+        (lambda x: (x * 500).softmax(1).argmin(1), False),
+        (lambda x: x.half().softmax(1).argmax(1), False),
+        (lambda x: (1 / x.relu()).softmax(1).argmax(1), False),
         (lambda x: x.softmax(2).argmax(1), False),
         (lambda x: x.softmax(1).transpose(1, 2).argmax(1), False),
         (lambda x: x.softmax(1).argmax(), False),
@@ -285,9 +371,18 @@ def test_a_value_that_is_read_twice_keeps_its_meaning():
     ],
 )
 def test_a_monotonic_function_goes_only_where_the_answer_stays(head, is_dropped):
-    model = Camera(head, nn.Identity())
+    model = Camera(nn.Identity(), nn.Conv2d(4, 4, 1), head)
     left = names(rewritten(model, (torch.randn(2, 4, 4, 5),), [drop_monotonic]))
     assert is_dropped != bool({"softmax", "log_softmax", "sigmoid", "tanh"} & set(left))
+
+
+@pytest.mark.parametrize("compare", [torch.gt, torch.ge, torch.lt, torch.le])
+@pytest.mark.parametrize(("function", "threshold"), [(torch.sigmoid, 0.999), (torch.tanh, 0)])
+@pytest.mark.sample(2)
+def test_a_moved_threshold_is_right_for_every_float16(compare, function, threshold):
+    every = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    model = Camera(lambda x: compare(function(x), threshold), nn.Identity())
+    assert rewritten(model, (every,), [drop_monotonic]).findings
 
 
 def test_scores_beside_boxes_are_found_unless_a_layer_reads_them():

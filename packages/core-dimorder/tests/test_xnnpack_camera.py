@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from against_stock import assert_costs_no_more
-from camera_models import FRONTS, Camera, Detector, camera, frame
+from camera_models import FRONTS, RAW, Camera, Detector, camera, frame
 from torch import nn
 from xnnpack_lowering import StockPartitioner, StockQuantizer, error, lower, quantize, rewrites
 
@@ -17,7 +17,7 @@ def work(pte):
     return set(pte.kernels) - {"_to_dim_order_copy", "slice_copy", "view_copy", "view"}
 
 
-@pytest.mark.parametrize("name", FRONTS)
+@pytest.mark.parametrize("name", FRONTS | RAW)
 @pytest.mark.sample(3)
 def test_a_frame_is_cropped_and_cast_and_the_rest_is_one_delegate(name):
     model, inputs = camera(name)
@@ -60,7 +60,7 @@ HEADS = {
         lambda x: x[0].permute(2, 1, 0).max(-1).indices,
     ],
     "comparison": [
-        lambda x: peaks(x) + torch.where(F.max_pool2d(x, 3, 1, 1) <= x, x, torch.zeros_like(x)),
+        lambda x: peaks(x) + (F.max_pool2d(x, 3, 1, 1) <= x) * x,
         lambda x: (x > 1).float() + (x <= 1).float() * 2 + (x != 0) * x,
         lambda x: (x.relu() >= x) * x - x * (x < 0),
     ],
@@ -98,13 +98,40 @@ def test_a_mask_takes_the_one_optimized_comparison():
     assert pte.kernels == ["le", "le"]
 
 
+OUTSIDE = torch.zeros(6, 1).index_fill(0, torch.tensor(0), -torch.inf)
+SPECIAL = {
+    "a masked row": lambda x: (x + OUTSIDE).argmax(1),
+    "tiny scores": lambda x: (x * 2.0**-60 * 2.0**-62).argmax(1),
+    "a guard against inf": lambda x: torch.where((d := 2 / x.relu()) < 10, d, 0.0),
+    "equal infinities": lambda x: ((d := 1 / x) >= d.abs()).float(),
+    "holes": lambda x: (x.log() <= 0).float(),
+    "the sign of a zero": lambda x: 1 / (x < 0).float() + 1 / torch.where(x > 0, x, 0.0),
+    "a rounded zero": lambda x: as_bytes(x.round().reciprocal().clamp(0, 9)),
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+@pytest.mark.sample(2)
+def test_a_head_is_exact_on_special_values(name):
+    model, inputs = with_head(SPECIAL[name])
+    lower(model, *inputs).assert_matches(model, inputs, atol=0, rtol=0)
+
+
+def test_a_mask_is_right_where_denormals_are_flushed():
+    model, inputs = with_head(lambda x: (x.relu() > 0, x.tanh() > 0))
+    torch.set_flush_denormal(True)
+    try:
+        lower(model, *inputs).assert_matches(model, inputs)
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def test_other_heads_are_left_alone():
     def heads(x):
         return (
             x.argmax(2),
             x.argmax(),
             (x < 0).sum(),
-            (x != x).float(),
             x.round(),
             as_bytes(x.abs()),
         )

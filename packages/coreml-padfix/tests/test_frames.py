@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from camera_models import FRONTS, Camera, camera
+from camera_models import FRONTS, RAW, Camera, camera
 from coreml_lowering import FP32, assert_delegated, export, lower, rules_of
 from torch import nn
 
@@ -18,6 +18,16 @@ def test_a_frame_is_cropped_and_cast_and_the_rest_is_one_delegate(name):
         "dim_order_ops._to_dim_order_copy.default"
     ]
     lowered.assert_matches(model, x, tolerance=5e-3)
+
+
+@pytest.mark.parametrize("name", RAW)
+@pytest.mark.sample(1)
+def test_a_raw_frame_is_cast_and_the_rest_is_one_delegate(name):
+    model, planes = camera(name)
+    lowered = lower(export(model, *planes))
+    assert lowered.delegates == 1
+    assert lowered.on_cpu == ["dim_order_ops._to_dim_order_copy.default"] * len(planes)
+    lowered.assert_matches(model, *planes, tolerance=5e-3)
 
 
 def test_a_label_map_needs_no_softmax():

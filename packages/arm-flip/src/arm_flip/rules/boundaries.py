@@ -8,7 +8,9 @@ moves of a frame or an image run on int8:
     quantize(cat([boxes, scores]))     ->  cat([quantize(boxes), quantize(scores)])
 """
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,25 +29,24 @@ from core_dimorder.graph import (
     QParams,
     arguments,
     dtype,
+    is_cast,
     is_quantize,
     is_static,
     is_tensor,
     name_of,
+    only_moves,
     operand,
     qparams_of,
     reachable,
+    shape,
 )
 
 aten = torch.ops.aten
 
 BYTES = QParams(1.0, 0, 0, 255, torch.uint8)
 _SIGNED_BYTES = QParams(1.0, -128, -128, 127, torch.int8)
-_CASTS = {"to", "_to_copy", "type_as"}
-_MOVES = {
-    *("permute", "transpose", "movedim", "swapaxes", "flip", "slice", "select", "narrow"),
-    *("view", "reshape", "flatten", "unsqueeze", "squeeze", "expand", "contiguous", "clone"),
-    *("cat", "concat", "concatenate", "stack", "index", "index_select", "alias", "detach"),
-}
+# The runtime copies each input whole into the NPU's scratch, with the bytes that nothing reads.
+MAX_UNREAD_BYTES = 60 * 1024
 RETURN_APART = "Return the two apart, so that each has a scale of its own"
 
 
@@ -53,7 +54,7 @@ def _moves_above(node: Node, is_wanted: Callable[[Node], bool]) -> list[Node]:
     """`node` and the moves that lead to it, in order, as far as they are wanted."""
 
     def moves(nodes: list[Node]) -> list[Node]:
-        return [each for each in nodes if name_of(each) in _MOVES and is_wanted(each)]
+        return [each for each in nodes if only_moves(each) and is_wanted(each)]
 
     return sorted(reachable(moves([node]), lambda move: moves(move.all_input_nodes)))
 
@@ -76,18 +77,29 @@ def _is_bytes(node: Node) -> bool:
     return is_tensor(node) and dtype(node) == torch.uint8
 
 
+def _size(node: Node) -> int:
+    return math.prod(shape(node)) if is_static(node) else 0
+
+
+def _unread_bytes(frame: Node) -> int:
+    moved = set(reachable([frame], lambda each: filter(only_moves, each.users)))
+    read = (each for each in moved if any(map(is_tensor, each.users.keys() - moved)))
+    return _size(frame) - sum(map(_size, read))
+
+
 @rule("uint8-input", DEQUANTIZE, aten.to, aten._to_copy, aten.type_as)
 def widen_first(node: Node, context: Context[Target], *, x: Node) -> Rewrite | None:
     quantize = next((user for user in node.users if user.target is QUANTIZE), None)
-    if not quantize or not _is_bytes(x) or _is_bytes(quantize) or context.is_written(node):
+    if not quantize or not _is_bytes(x) or _is_bytes(quantize):
         return None
-    moves = _moves_above(x, is_static)
+    moves = _moves_above(x, lambda move: is_static(move) or not is_tensor(move))
+    frames = list(filter(_is_bytes, _entering(moves) or [x]))
+    if not frames or any(f.op != "placeholder" or context.is_constant(f) for f in frames):
+        return None
+    if sum(map(_unread_bytes, frames)) > MAX_UNREAD_BYTES:  # Its crop stays on the CPU.
+        moves = _moves_above(x, lambda move: _size(move) >= _size(operand(move)) > 0)
     read = _entering(moves) or [x]
     frames = list(filter(_is_bytes, read))
-    if any(
-        f.op != "placeholder" or context.is_constant(f) or context.is_written(f) for f in frames
-    ):
-        return None
     if node.target is DEQUANTIZE and not moves:
         return None
     before, after = qparams_of(node) or BYTES, quantize.args[1:]
@@ -124,9 +136,9 @@ def narrow_last(node: Node, context: Context[Target]) -> Rewrite | None:
         return None
     moves = _moves_above(node, is_static)
     cast, *others = _entering(moves) or [node]
-    if others or name_of(cast) not in _CASTS or not (found := _as_bytes(operand(cast))):
+    if others or not is_cast(cast) or not (found := _as_bytes(operand(cast))):
         return None
-    if len(node.users) > 1 or context.is_constant(node) or context.is_written(cast):
+    if len(node.users) > 1 or context.is_constant(node):
         return None
     source, convert = found
 
@@ -134,13 +146,16 @@ def narrow_last(node: Node, context: Context[Target]) -> Rewrite | None:
         return QUANTIZE(DEQUANTIZE(_run_again(moves, {cast: convert(x)}), *_SIGNED_BYTES), *BYTES)
 
     reason = "its uint8 result comes from the NPU, with no cast on the CPU"
-    return Rewrite(reason, {node: partial(narrowed, source)}, origin=cast, custom=QUANTIZED)
+    # The quantized graph turns a rounded 3 into 2.99, and the cast then truncates that.
+    mends = source is not operand(cast)
+    rewrite = Rewrite(reason, {node: partial(narrowed, source)}, origin=cast, custom=QUANTIZED)
+    return replace(rewrite, changes_values=mends, is_needed=mends)
 
 
 @rule("mixed-ranges", aten.cat, aten.concat, aten.concatenate, aten.stack)
 def concat_in_one_scale(node: Node, context: Context[Target]) -> Rewrite | None:
     """Our quantizer leaves scores beside boxes in float. Here the caller has quantized them."""
-    onward = reachable([node], lambda each: each.users if name_of(each) in _MOVES else ())
+    onward = reachable([node], lambda each: each.users if only_moves(each) else ())
     if is_annotated(node) or not (quantize := next(filter(is_quantize, onward), None)):
         return None
     parts = _entering(moves := _moves_above(operand(quantize), lambda n: not is_annotated(n)))

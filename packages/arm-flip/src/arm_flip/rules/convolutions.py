@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from arm_flip.rules.boundaries import MAX_UNREAD_BYTES
 from arm_flip.target import Target
 from core_dimorder import Context, Rewrite, rule
 from core_dimorder.camera import Abilities, front_end_rules
@@ -27,7 +28,12 @@ def _widen(pixels: Tensor, scale: float) -> Any:
     return DEQUANTIZE(pixels, scale, 0, 0, 255, torch.uint8)
 
 
-FRONT_END = front_end_rules(Abilities("int8", widen=_widen, takes=_takes))
+def _mix(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Arm's backend would make a batch of each pixel of a linear layer."""
+    return torch.conv2d(x.permute(0, 3, 1, 2), weight[..., None, None], bias).permute(0, 2, 3, 1)
+
+
+FRONT_END = front_end_rules(Abilities("int8", _widen, _mix, _takes, MAX_UNREAD_BYTES))
 
 
 @rule("grouped-deconv", torch.ops.aten.conv_transpose2d.input)

@@ -1,63 +1,62 @@
 """The end of a model: drop what cannot change its answer, and find the scores among its values.
 
     softmax(x, 1).argmax(1)  ->  x.argmax(1)
-    sigmoid(x) > 0.5         ->  x > 0
+    sigmoid(x) > 0.5         ->  x > 9e-8, the last float whose sigmoid rounds to 0.5
 
-An increasing function keeps the order of values, but its rounding can make two of them equal.
-Without it, such a tie goes to the value that is truly greater.
+A sigmoid before an argmax stays: it makes all large values equal, and the first of those wins.
 """
 
-import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from core_dimorder.graph import (
-    aliasing,
     arguments,
     dtype,
+    is_cast,
     is_convolution,
     is_tensor,
     name_of,
+    only_moves,
     operand,
     operator_of,
     rank,
     reachable,
 )
-from core_dimorder.reorder.channel_tracing import may_select
 from core_dimorder.reorder.operator_axes import symmetries
-from core_dimorder.rules.checks import rule
+from core_dimorder.rewrites.finite import is_finite
 from core_dimorder.rules.context import Context
-from core_dimorder.rules.rule import Replacement, Rewrite
+from core_dimorder.rules.rule import Replacement, Rewrite, Rule
 
 aten = torch.ops.aten
 
 _SOFTMAXES = ("softmax", "_softmax", "log_softmax", "_log_softmax")
-_INVERSES = {"sigmoid": torch.logit, "tanh": torch.atanh, "exp": torch.log}
 _THRESHOLDS = (aten.gt.Scalar, aten.ge.Scalar, aten.lt.Scalar, aten.le.Scalar)
 
 
-def _final_reader(node: Node, axis: int | None, context: Context) -> tuple[Node, int | None] | None:
+def _final_reader(node: Node, axis: int | None) -> tuple[Node, int | None]:
     """The one operator that reads `node` or its moved values, and the axis that `axis` is there."""
-    while len(node.users) == 1 and not context.is_written(node, after=node):
+    while len(node.users) == 1:
         (reader,) = node.users
-        moves = may_select(reader) or name_of(reader) == "upsample_nearest2d"
-        if not moves or "quantize" in name_of(reader) or len(reader.all_input_nodes) != 1:
+        moves = only_moves(reader) or name_of(reader) == "upsample_nearest2d"
+        if not moves or len(reader.all_input_nodes) != 1:
             return reader, axis
         together = next((s for s in symmetries(reader, any_order=True) if (node, axis) in s), ())
         axes = [its for value, its in together if value is reader]
         node, axis = reader, axes[0] if len(axes) == 1 else None
-    return None
+    return node, None
 
 
-def _is_removable(node: Node, context: Context) -> bool:
-    """Whether the operand of `node` can stand in its place."""
-    x = operand(node)
-    if not (is_tensor(x) and dtype(x) == dtype(node) and dtype(x).is_floating_point):
-        return False
-    is_private = len(x.users) == 1 and x.op == "call_function" and not aliasing.viewed_by(x)
-    return is_private if aliasing.written_by(node) else not context.is_written(x, after=node)
+def _edge(holds: Callable[[Tensor], Tensor], kind: torch.dtype) -> list[float] | None:
+    """The two neighbouring floats between which `holds` changes its answer, by bisection."""
+    ends = torch.tensor([-1024, 1024], dtype=kind)
+    below, above = holds(ends)
+    while (middle := ends.mean()) not in ends:
+        ends[int(holds(middle) == above)] = middle
+    return None if below == above else ends.tolist()
 
 
 def _indices(node: Node) -> Node | None:
@@ -67,35 +66,38 @@ def _indices(node: Node) -> Node | None:
     return items[0] if is_ranking and [item.args[1] for item in items] == [1] else None
 
 
-@rule("drop-monotonic")
-def drop_monotonic(node: Node, context: Context) -> Rewrite | None:
+def _drop_monotonic(node: Node, context: Context) -> Rewrite | None:
     name = name_of(node)
     if indices := _indices(node):
         find = partial(getattr(torch, f"arg{name}"), *arguments(node).values())
         reason = f"rewritten as arg{name}, since only its indices are read"
         return Rewrite(reason, {indices: find}, removed=list(node.users), origin=node)
-    factor = node.args[1] if name in ("mul", "div") and not node.kwargs else None
-    scales = isinstance(factor, int | float) and 0 < factor < math.inf
-    if not (scales or name in (*_SOFTMAXES, *_INVERSES)) or not is_tensor(node) or not rank(node):
+    if name not in (*_SOFTMAXES, "sigmoid", "tanh", "exp") or not is_tensor(node) or not rank(node):
         return None
-    along = arguments(node)["dim"] % rank(node) if name in _SOFTMAXES else None
-    reader, axis = _final_reader(node, along, context) or (node, None)
-    given, replacements = arguments(reader), dict[Node, Replacement]({node: operand(node)})
-    if name_of(reader) in ("argmax", "argmin") or _indices(reader):
-        ranked = None if given["dim"] is None else given["dim"] % max(rank(operand(reader)), 1)
-        if along is not None and (axis is None or axis != ranked):
+    x, along = operand(node), arguments(node).get("dim")
+    reader, axis = _final_reader(node, None if along is None else along % rank(node))
+    given, replacements = arguments(reader), dict[Node, Replacement]({node: x})
+    if name in _SOFTMAXES:
+        ranks = name_of(reader) == "argmax" and given.get("dim") is not None
+        if not ranks or axis != given["dim"] % max(rank(operand(reader)), 1):
             return None
-    elif (
-        reader.target in _THRESHOLDS and name in _INVERSES and not isinstance(given["other"], Node)
-    ):
-        threshold = _INVERSES[name](torch.tensor(given["other"], dtype=torch.float64)).item()
-        if not math.isfinite(threshold):
+        # An infinity makes a row NaN, and float16 rounds values to one that lie well apart.
+        if dtype(x) != torch.float32 or not is_finite(x, context):
             return None
-        replacements[reader] = partial(operator_of(reader), given["self"], threshold)
+    elif reader.target in _THRESHOLDS and not isinstance(given["other"], Node):
+        compare, function = operator_of(reader), getattr(torch, name)
+        if not (edge := _edge(lambda y: compare(function(y), given["other"]), dtype(node))):
+            return None
+        replacements[reader] = partial(
+            compare, given["self"], edge[name_of(reader) in ("ge", "lt")]
+        )
     else:
         return None
     reason = f"removed, since it cannot change the answer of the {name_of(reader)} after it"
-    return Rewrite(reason, replacements) if _is_removable(node, context) else None
+    return Rewrite(reason, replacements) if dtype(x) == dtype(node) else None
+
+
+drop_monotonic: Rule = Rule("drop-monotonic", None, _drop_monotonic, is_optional=True)
 
 
 def mixed_ranges(graph: Graph) -> list[Node]:
@@ -109,7 +111,7 @@ def mixed_ranges(graph: Graph) -> list[Node]:
         parts = arguments(node).get("tensors") or node.all_input_nodes[:1]
         if name_of(node) in ("sigmoid", "softmax", "_softmax", "tanh", "hardsigmoid"):
             kinds[node] = {"score"}
-        elif may_select(node) or name_of(node) == "amax":
+        elif only_moves(node) or is_cast(node) or name_of(node) in ("amax", "dropout"):
             kinds[node] = set().union(*(kinds[part] for part in parts))
         else:
             factors = [kinds.get(each) if isinstance(each, Node) else None for each in node.args]

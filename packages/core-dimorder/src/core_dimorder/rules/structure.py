@@ -65,7 +65,7 @@ def _cuts_off_a_write(
         )
     if not is_cut:
         return False
-    others = aliasing.sharers(node) - set(reachable([node], aliasing.views_of))
+    others = aliasing.sharers(node) - {*reachable([node], aliasing.views_of), *named}
     return any(
         other.op != "call_function" or any(u > node and u not in gone for u in other.users)
         for other in others

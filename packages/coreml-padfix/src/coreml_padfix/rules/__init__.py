@@ -25,7 +25,7 @@ FOR_LEGALITY = (
     *(keep_floor, exact_reciprocal, widen_product, batch_shuffle, spell_out_unshuffle),
 )
 RULES = (
-    *optional(*front_end_rules(Abilities("fp16", slices_bytes=True)), drop_monotonic),
+    *optional(*front_end_rules(Abilities("fp16")), drop_monotonic),
     *FOR_LEGALITY,
     *optional(spell_out_view, join_reshapes, flatten_norm, fix_repetitions),
 )

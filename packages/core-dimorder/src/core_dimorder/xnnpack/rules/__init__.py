@@ -59,7 +59,7 @@ _FORMS = (
 )
 # A permutation is matched as the model spells it, so it goes before the rules that respell.
 FOR_SPEED = optional(
-    *map(where_it_pays, front_end_rules(Abilities(slices_bytes=True))),
+    *map(where_it_pays, front_end_rules(Abilities())),
     drop_monotonic,
     where_it_pays(FOLD_PERMUTATION),
     constants.FOLD,

@@ -6,7 +6,6 @@ y * (a == b)                              ->  y * (floor(clamp(-|a - b|, -1, 0))
 x.round().to(uint8).permute(0, 2, 3, 1)   ->  a permute and a rounding in floats, and then the cast
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,9 +15,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder.camera.steps import CASTS, MAX_CHANNELS, readers
-from core_dimorder.graph import aliasing, dtype, is_static, name_of, operand, rank, shape
+from core_dimorder.camera.steps import MAX_CHANNELS, SUMMED, is_marked, readers
+from core_dimorder.graph import (
+    dtype,
+    is_cast,
+    is_static,
+    name_of,
+    operand,
+    operator_of,
+    rank,
+    shape,
+)
 from core_dimorder.reorder.operator_axes import is_permute, is_pointwise, is_reshape, permuted_axes
+from core_dimorder.rewrites.finite import is_finite
 from core_dimorder.rules.checks import rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Replacement, Rewrite
@@ -31,8 +40,7 @@ from core_dimorder.xnnpack.rules.forecasts import (
 
 aten = torch.ops.aten
 
-# Less than the gap between two floats of any usual size, even times a channel's number.
-_TINY = 2.0**-120
+_MAX_CLASSES = 2.0**24
 # Floats of this size have no fraction, so adding it rounds to the nearest even whole number.
 _WHOLE = 1.5 * 2**23
 
@@ -73,10 +81,10 @@ def as_nhwc(x: Tensor, one: Tensor, row: Tensor | None) -> Tensor:
 
 
 def _is_frame(node: Node) -> bool:
-    """Whether `node` is an input of the model, at most cropped, cast and scaled."""
-    while name_of(node) in (*CASTS, "slice", "reshape", "unsqueeze", "mul", "div"):
+    """Whether `node` is an input of the model or a sum of planes, at most cropped and scaled."""
+    while is_cast(node) or name_of(node) in ("slice", "reshape", "unsqueeze", "mul", "div"):
         node = operand(node)
-    return node.op == "placeholder"
+    return node.op == "placeholder" or is_marked(node, SUMMED)
 
 
 @rule("frame-in-nhwc", aten.permute, aten.movedim)
@@ -84,7 +92,7 @@ def frame_in_nhwc(node: Node, context: Context, *, x: Any) -> Rewrite | None:
     if not _is_float_image(node) or permuted_axes(node) != (0, 3, 1, 2) or not _is_frame(x):
         return None
     batch, _, width, channels = shape(x)
-    if batch > 1 or channels > MAX_CHANNELS or width < SHORT_RUN or context.is_written(node, node):
+    if batch > 1 or channels > MAX_CHANNELS or width < SHORT_RUN:
         return None
     (reader, *others), result, row = node.users, node, None
     subtracts = reader.target is aten.sub.Tensor and not (others or reader.kwargs)
@@ -100,12 +108,15 @@ def frame_in_nhwc(node: Node, context: Context, *, x: Any) -> Rewrite | None:
 
 
 def first_maximum(x: Tensor, handicaps: Tensor) -> Tensor:
-    """`x.argmax(1, keepdim=True)` as floats. Each maximum becomes minus its channel's handicap."""
+    """`x.argmax(1, keepdim=True)` as floats. Each maximum becomes minus its channel's handicap.
+
+    The floor takes every other value to -1 or less, however near it is. The handicaps are less.
+    """
     channels = x.shape[1]
     rows = x.permute(0, 3, 1, 2)
     greatest = partial(F.max_pool2d, kernel_size=(channels, 1), stride=1)
-    first = greatest(rows - greatest(rows) - handicaps.view(1, 1, channels, 1))
-    return (first.permute(0, 2, 3, 1) * (-1 / _TINY)).clamp(0, channels - 1)
+    first = greatest((rows - greatest(rows)).floor() - handicaps.view(1, 1, channels, 1))
+    return (first.permute(0, 2, 3, 1) * -_MAX_CLASSES).clamp(0, channels - 1)
 
 
 @rule("argmax", aten.argmax.default)
@@ -115,7 +126,7 @@ def argmax(node: Node, context: Context, *, x: Any, dim: int | None) -> Rewrite 
     place, moves = _long_axes(x).index(dim % rank(x)), list[Node]()
     while _rearranges(x):
         moves, x = [x, *moves], operand(x)
-    if not (_is_float_image(x) and arrives_in_nhwc(x)) or context.is_written(x, x):
+    if not (_is_float_image(x) and arrives_in_nhwc(x) and is_finite(x, context)):
         return None
     order = _order(x, moves)
     if order.pop(place) != 1 or shape(x)[3] < SHORT_RUN:
@@ -126,15 +137,15 @@ def argmax(node: Node, context: Context, *, x: Any, dim: int | None) -> Rewrite 
         found = found if order == sorted(order) else found.movedim(order, sorted(order))
         return found.reshape(shape(node)).to(torch.int64, memory_format=torch.contiguous_format)
 
-    handicaps = torch.arange(shape(x)[1]) * _TINY
+    handicaps = torch.arange(shape(x)[1]) / _MAX_CLASSES
     return Rewrite("rewritten as max poolings", {node: partial(labels, x, handicaps)})
 
 
-# Each comparison as 0 or 1, from the difference of its operands.
+# Each comparison as 0 or 1, from the difference of its operands. None gives a negative zero.
 _MASKS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gt": lambda d: d.clamp(0, 1).ceil(),
+    "lt": lambda d: d.clamp(-1, 0).floor().abs(),
     "ge": lambda d: d.clamp(-1, 0).floor() + 1,
-    "lt": lambda d: _MASKS["gt"](-d),
+    "gt": lambda d: _MASKS["lt"](-d),
     "le": lambda d: _MASKS["ge"](-d),
     "ne": lambda d: _MASKS["gt"](d.abs()),
     "eq": lambda d: _MASKS["le"](d.abs()),
@@ -144,34 +155,25 @@ _MASKS: dict[str, Callable[[Tensor], Tensor]] = {
 @rule("comparison", *(getattr(aten, name) for name in _MASKS))
 def comparison(node: Node, context: Context, *, x: Any, other: Any) -> Rewrite | None:
     name, users = name_of(node), readers(node)
-    operands = [x] if isinstance(other, int | float) and math.isfinite(other) else [x, other]
-    # A value is compared with itself to find NaNs.
-    if x is other or not all(_is_float_image(each) and arrives_in_nhwc(each) for each in operands):
+    operands = [x] if isinstance(other, int | float) and abs(other) < 1e30 else [x, other]
+    if not all(_is_float_image(each) and arrives_in_nhwc(each) for each in operands):
         return None
-    uses: dict[Node, Replacement] = {user: node for user in users if name_of(user) in CASTS}
-    for user in users:
-        if name_of(user) == "where" and _selects(user, operands, context):
-            uses[user] = partial(aten.mul.Tensor, user.args[1], node)
-    if all((u in uses or name_of(u) == "mul") and dtype(u) == torch.float32 for u in users):
+    gives_floats = all((is_cast(u) or name_of(u) == "mul") and dtype(u) == dtype(x) for u in users)
+    if gives_floats and all(is_finite(each, context) for each in operands):
+        uses: dict[Node, Replacement] = {
+            u: node if is_cast(u) else partial(operator_of(u), *u.args) for u in users
+        }
         mask = partial(lambda a, b: _MASKS[name](a - b), x, other)
         checks = [user for user in node.users if user not in users]
         reason = "computed in floats, since only floats are made of it"
-        rewrite = Rewrite(reason, {node: mask, **uses}, reshaped=[node], removed=checks)
-        return None if context.is_written(node) else rewrite
-    if len(operands) > 1 or name not in ("gt", "ge"):
+        return Rewrite(reason, {node: mask, **uses}, reshaped=[node], removed=checks)
+    # The float after zero is a denormal, which a CPU may be set to read as zero.
+    if len(operands) > 1 or not (name == "ge" or (name == "gt" and abs(other) > 1e-30)):
         return None
     least = torch.tensor(float(other))
-    bound = -(least.nextafter(torch.tensor(math.inf)) if name == "gt" else least).item()
+    bound = -(least.nextafter(least + least.abs()) if name == "gt" else least).item()
     reason = "rewritten with le, the one comparison that has an optimized kernel"
     return Rewrite(reason, {node: partial(lambda y: -y <= bound, x)})
-
-
-def _selects(where: Node, compared: list[Node], context: Context) -> bool:
-    """Whether `where` gives one of the `compared` values or zero, and so guards against no NaN."""
-    _, chosen, rest = (*where.args, None, None)[:3]
-    value = context.constant(rest)
-    is_zero = bool(rest == 0 if value is None else not value.any())
-    return chosen in compared and is_zero and shape(where) == shape(operand(where))
 
 
 @rule("uint8-image", aten.to, aten._to_copy)
@@ -185,13 +187,14 @@ def uint8_image(node: Node, context: Context, *, x: Any) -> Rewrite | None:
         chain.insert(0, x)
         x = operand(x)
     steps = [each for each in chain if not _rearranges(each)]
-    is_shared = len(readers(x)) > 1 or x.op == "placeholder" or aliasing.viewed_by(x)
-    if not _is_float_image(x) or (is_shared and context.is_written(x, x)):
+    # The rounding below is off for huge values and drops a zero's sign. Only a clamp hides both.
+    names = [name_of(each) for each in steps[:-1] if name_of(each) != "clamp"]
+    if not _is_float_image(x) or "round" in names[:-1]:
         return None
     order = _order(x, chain)
     is_nhwc = order == [axis for axis in (0, 2, 3, 1) if axis in order]
     permutes_late = any(map(is_permute, chain[chain.index(steps[0]) :]))
-    gains = permutes_late or "round" in map(name_of, steps)
+    gains = permutes_late or "round" in names
     if not (gains and (is_nhwc or order == sorted(order))):
         return None
 
