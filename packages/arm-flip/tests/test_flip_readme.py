@@ -43,8 +43,8 @@ def test_the_script_checks_and_writes_a_small_model(script, tmp_path, capsys):
         nn.Conv2d(3, 4, 3, 3), nn.ChannelShuffle(2), nn.MaxPool2d(8), nn.Flatten()
     )
     example, output = runpy.run_path(script), tmp_path / "model.pte"
-    frame = torch.randint(256, (1, 36, 56, 3), dtype=torch.uint8)
-    example["main"](example["Classifier"](network), frame, output)
+    frame = [torch.randint(256, n, dtype=torch.uint8) for n in ((1, 36, 56), (1, 18, 28, 2))]
+    example["main"](example["Classifier"](network), tuple(frame), output)
     assert "is folded into the constants" in capsys.readouterr().out
     assert b"EthosUBackend" in output.read_bytes()
 
