@@ -18,6 +18,7 @@ from arm_flip.candidates.layouts import layout_matches
 from arm_flip.candidates.matches import Candidate, Excerpt, Match
 from arm_flip.candidates.plans import Planner
 from arm_flip.candidates.regions import ANY_LAYOUT, MOVES
+from arm_flip.candidates.sums import sum_matches
 from arm_flip.candidates.transposes import split_matches, transpose_matches
 from arm_flip.cost.model import CostModel
 from arm_flip.cost.vela import Cost
@@ -32,6 +33,7 @@ _STAGES: list[Stage] = [*_LAYOUTS, transpose_matches]
 ETHOS_U_STAGES: list[Stage] = [
     split_matches,
     *_LAYOUTS,
+    sum_matches,
     crop_matches,
     packing_matches,
     conv3d_matches,

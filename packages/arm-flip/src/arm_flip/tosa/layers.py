@@ -14,6 +14,8 @@ from arm_flip.tosa.graphs import SPECIAL_TYPE
 from arm_flip.tosa.ir import CONSTANT, Network, Value, constant, resized
 
 NARROW = (torch.int8, torch.int16)
+# Vela's limits for the kernel of a 2-D convolution.
+MAX_KERNEL_HEIGHT, MAX_TAPS = 64, 4096
 WINDOWED = {"CONV2D", "DEPTHWISE_CONV2D"}
 _LAYERS = {*WINDOWED, "CONV3D", "TRANSPOSE_CONV2D", "AVG_POOL2D", "MAX_POOL2D", "RESIZE", "MATMUL"}
 
@@ -125,16 +127,24 @@ def _select(weight: Value, axis: int, channels: Tensor) -> Value:
     return weight.holding(cast(Tensor, weight.data).index_select(axis, channels))
 
 
+def convolve(op: str, x: Value, weight: Tensor, shape: Sequence[int], zero_point: int = 0) -> Value:
+    """The sums of a convolution of `x - zero_point`, with no bias, stride or padding."""
+    wide = {SPECIAL_TYPE: TosaSpecialDtype.INT48} if x.dtype == torch.int16 else {}
+    bias = constant(torch.zeros(shape[3], dtype=torch.int32)).but(meta=wide)
+    qparams = [QuantArgs(1.0, each, -127, 127, torch.int8) for each in (zero_point, 0)]
+    sums = x.then(op, shape, constant(weight), bias, [1, 1], [0, 0, 0, 0], [1, 1])
+    return sums.but(dtype=torch.int32, meta={"input_qparams": dict(enumerate(qparams)), **wide})
+
+
+def rescale(x: Value, dtype: torch.dtype, zero_point: int = 0) -> Value:
+    """`x - zero_point` in another type."""
+    return x.then("RESCALE", x.shape, dtype, [1.0], zero_point, 0).but(dtype=dtype)
+
+
 def pick_channels(x: Value, channels: Tensor) -> Value:
     """`x[..., channels]` as a 1x1 convolution whose weights are 0 and 1, which is exact."""
     weight = torch.eye(x.shape[3], dtype=torch.int8)[channels, None, None]
-    wide = {SPECIAL_TYPE: TosaSpecialDtype.INT48} if x.dtype == torch.int16 else {}
-    bias = constant(torch.zeros(len(channels), dtype=torch.int32)).but(meta=wide)
-    unit = QuantArgs(1.0, 0, -127, 127, torch.int8)
-    shape = resized(x.shape, 3, len(channels))
-    sums = x.then("CONV2D", shape, constant(weight), bias, [1, 1], [0, 0, 0, 0], [1, 1])
-    sums = sums.but(dtype=torch.int32, meta={"input_qparams": {0: unit, 1: unit}, **wide})
-    return sums.then("RESCALE", shape, x.dtype, [1.0], 0, 0).but(dtype=x.dtype)
+    return rescale(convolve("CONV2D", x, weight, resized(x.shape, 3, len(channels))), x.dtype)
 
 
 def as_image(pixels: int) -> tuple[int, int]:

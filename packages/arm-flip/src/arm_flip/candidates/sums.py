@@ -1,0 +1,77 @@
+"""A sum over pixels, as in the mean of squeeze-and-excite, without REDUCE_SUM's transposes.
+
+An Ethos-U sums only along the channels, so Vela transposes the tensor for each other axis. A
+depthwise convolution whose weights are all 1 adds the same integers where they lie:
+
+    sum(sum(x, H), W)  ->  depthwise(depthwise(x, ones(H, 1)), ones(1, W)), with 16 bits between
+
+An average pooling is no faster, and would round the mean to the steps of its input.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import torch
+
+from arm_flip.candidates.matches import Candidate, Match
+from arm_flip.candidates.plans import Planner
+from arm_flip.tosa.ir import Network, Value
+from arm_flip.tosa.layers import MAX_KERNEL_HEIGHT, MAX_TAPS, NARROW, convolve, rescale
+
+_MAX_LENGTH = 65536  # Of any axis on an Ethos-U55.
+_MIN_WIDTH = 8  # A narrower result leaves multipliers idle.
+
+
+def sum_matches(network: Network, planner: Planner) -> Iterator[Match]:
+    for widened in network.values:
+        if widened.op != "RESCALE" or widened.operands[0].dtype not in NARROW:
+            continue
+        steps = [widened]
+        while (user := network.only_user(steps[-1])) and user.op == "REDUCE_SUM":
+            steps.append(user)
+        if len(steps) > 1 and list(widened.args[2]) == [1] and not any(widened.kwargs.values()):
+            candidates = functools.partial(_candidates, widened, steps[-1])
+            yield Match("sum", steps[1], frozenset(steps), candidates)
+
+
+def _candidates(widened: Value, total: Value) -> Iterator[Candidate]:
+    x, zero_point = widened.operands[0], widened.args[3]
+    axes = [axis for axis, size in enumerate(x.shape) if size != total.shape[axis]] or [0]
+    before, channels = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
+    count = x.size // total.size
+    if before * count * channels != x.size or max(before, count, channels) > _MAX_LENGTH:
+        return
+
+    def candidate(how: str, sums: Value) -> Candidate:
+        return Candidate(f"is summed by {how}", {total: sums.reshape(total.shape)})
+
+    rows, image = x.reshape((1, before, count, channels)), _as_tall_image(x, count, channels)
+    by_convolutions = x.dtype == torch.int8 and channels > 1
+    if by_convolutions and count <= MAX_TAPS and (len(axes) == 1 or not image):
+        yield candidate("a depthwise convolution", _add_up(rows, 1, count, zero_point))
+    if by_convolutions and image:
+        _, height, width, _ = image.shape
+        columns = rescale(_add_up(image, height, 1, zero_point), torch.int16)
+        sums = rescale(_add_up(columns, 1, width), torch.int32)
+        yield candidate("two depthwise convolutions", sums)
+    elif len(axes) > 1:
+        sums = rescale(rows, torch.int32, zero_point).then("REDUCE_SUM", (1, before, 1, channels))
+        yield candidate("one reduction", sums.but(kwargs={"axis": 2}))
+
+
+def _as_tall_image(x: Value, count: int, channels: int) -> Value | None:
+    """`x` as one image of `count` pixels, whose columns fit a kernel and their sums 16 bits."""
+    heights = [n for n in range(MAX_KERNEL_HEIGHT, 1, -1) if count % n == 0 and n < count]
+    if x.size != count * channels or not heights or count // heights[0] > MAX_TAPS:
+        return None
+    # Its own shape comes first: Vela copies a tensor that two readers see in different shapes.
+    own = [n for n in x.shape[1:2] if n in heights and count // n <= MAX_TAPS]
+    height = (own or [n for n in heights if count // n >= _MIN_WIDTH] or heights)[0]
+    return x.reshape((1, height, count // height, channels))
+
+
+def _add_up(x: Value, height: int, width: int, zero_point: int = 0) -> Value:
+    ones = torch.ones(height, width, x.shape[3], 1, dtype=torch.int8)
+    shape = (1, x.shape[1] - height + 1, x.shape[2] - width + 1, x.shape[3])
+    return convolve("DEPTHWISE_CONV2D", x, ones, shape, zero_point)
