@@ -5,14 +5,12 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from arm_lowering import INT, U55, Calls, conv, lower, lower_on_stock, make_quantizer, quantize
+from arm_lowering import INT, U55, Calls, conv, lower, lower_on_stock, make_quantizer, quantize, to_backend
 from arm_models import batch_norm
-from executorch.exir import to_edge
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
 
-from arm_flip import RULES
-from core_dimorder import apply_rules
+import core_dimorder
 
 X = torch.randn(1, 4, 4, 6, generator=torch.Generator().manual_seed(0))
 
@@ -75,17 +73,21 @@ def test_the_quantizer_keeps_it_for_stocks_partitioner(function, kept, composabl
     quantizer = make_quantizer(INT, use_composable_quantizer=composable)
     lowered = lower(with_layers(function), (X,), INT, stock=True, quantizer=quantizer)
     lowered.assert_matches(X, steps=1)
-    assert [finding.rule for finding in lowered.findings] == ["keep-activation"] * kept
+    assert lowered.tosa_operators["CLAMP"] >= kept
 
 
-def test_a_training_checkpoint_from_stock_loads_and_the_quantizer_asks_for_our_partitioner():
+def test_our_entry_point_keeps_it_with_stocks_quantizer_and_partitioner():
+    using = core_dimorder.to_edge_transform_and_lower
+    assert is_right(lower(with_layers(decoder), (X,), INT, stock=True, using=using))
+
+
+def test_a_training_checkpoint_from_stock_loads():
     stock, ours = (make_quantizer(U55, stock=each, qat=True) for each in (True, False))
     saved, resumed = (
         prepare_qat_pt2e(torch.export.export(with_layers(decoder), (X,)).module(), quantizer)
         for quantizer in (stock, ours)
     )
     assert list(resumed.state_dict()) == list(saved.state_dict())
-    assert [(f.rule, f.kind) for f in ours.findings] == [("keep-activation", "notice")]
 
 
 @pytest.mark.sweep
@@ -103,15 +105,12 @@ def test_a_relu6_that_cannot_saturate_stays_on_the_npu():
 
 
 def test_to_backend_which_runs_no_rules_keeps_it_too():
-    def using(program, partitioner):
-        return to_edge(program).to_backend(*partitioner)
-
     quantizer = make_quantizer(INT, stock=True)
-    assert is_right(lower(with_layers(decoder), (X,), INT, quantizer=quantizer, using=using))
+    assert is_right(lower(with_layers(decoder), (X,), INT, quantizer=quantizer, using=to_backend))
 
 
 def test_a_relu_that_saturation_does_replace_is_left_to_stock():
     model = with_layers(lambda m, x: torch.cat([m.a(x).relu(), F.hardtanh(m.b(x), 0.0, 6.0)], 1))
     stock, fixed = (quantize(model, (X,), make_quantizer(INT, stock=s)) for s in (True, False))
     assert fixed.code == stock.code
-    assert apply_rules(fixed, RULES)[1] == []
+    assert "CLAMP" not in lower(fixed, (X,), INT, quantizer=None).tosa_operators

@@ -7,7 +7,6 @@ slice(x, 1, 3)  ->  slice(x, 1, 3, sys.maxsize, 1)
 import itertools
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 from torch.fx import Node
 
@@ -17,9 +16,9 @@ from core_dimorder.graph import operator_of
 _SLICE_BOUNDS = {"start": 0, "end": sys.maxsize}  # Their default is None.
 
 
-def spell_out_defaults(nodes: Iterable[Node]) -> dict[Node, tuple[Any, ...]]:
-    """Append each default that is a number, and return the old arguments of the changed nodes."""
-    changed = {}
+def spell_out_defaults(nodes: Iterable[Node]) -> bool:
+    """Append each default that is a number, and return whether there was one."""
+    changed = False
     for node in filter(operator_of, nodes):
         dropped = positional_parameters(operator_of(node))[len(node.args) :]
         defaults = (
@@ -27,5 +26,5 @@ def spell_out_defaults(nodes: Iterable[Node]) -> dict[Node, tuple[Any, ...]]:
             for each in dropped
         )
         if numbers := list(itertools.takewhile(lambda v: isinstance(v, int | float), defaults)):
-            changed[node], node.args = node.args, (*node.args, *numbers)
+            changed, node.args = True, (*node.args, *numbers)
     return changed

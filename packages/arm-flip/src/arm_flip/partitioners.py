@@ -16,13 +16,13 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from arm_flip._upstream import SupportHook
+from arm_flip._upstream import SupportHook, exir_ops
 from arm_flip.defaults import spell_out_defaults
 from arm_flip.passes import install, require_places
 from arm_flip.rules import RULES
-from arm_flip.rules.activations import KEPT, needed_qparams
+from arm_flip.activations import KEPT, needed_qparams
 from arm_flip.rules.shuffles import priced_folding
-from arm_flip.support import Rejections, Support, is_conv3d, why_on_cpu
+from arm_flip.support import Rejections, Support, is_conv3d, why_on_cpu, why_wrong
 from arm_flip.target import MAX_SRAM_GROWTH, Target
 from arm_flip.tosa.marks import leave_mark
 from core_dimorder import Context, Finding, Rule, RulePartitioner, require_hooks
@@ -101,14 +101,22 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
         return True
 
     def place(self, program: ExportedProgram) -> PartitionResult:
-        given = spell_out_defaults(all_nodes(program.graph_module))
+        nodes = list(all_nodes(program.graph_module))
+        given = {node: (node.target, node.args) for node in nodes}
+        spell_out_defaults(nodes)
+        # Stock refuses a layer whose ReLU6 it cannot drop, but not one with a ReLU. We keep both.
+        for node in filter(needed_qparams, nodes):
+            node.target, node.args = exir_ops.edge.aten.relu.default, node.args[:1]
         result, target = super().place(program), self._target
-        for node, args in given.items():  # A partitioner may not change the graph.
-            node.args = args
+        for node in nodes:  # A partitioner may not change the graph.
+            node.target, node.args = given[node]
         for node in all_nodes(result.tagged_exported_program.graph_module):
             is_delegated = node.meta.get("delegation_tag") in result.partition_tags
             if is_flip(node):
                 self.report([self._placement(node, is_delegated=is_delegated)])
+            elif fault := why_wrong(node, target):
+                reason = f"stays on the CPU: {fault}"
+                self.report([Finding.at(node, rule="gate", kind="refused", reason=reason)])
             elif is_delegated and is_conv3d(node) and self.tosa_spec.is_U55_subset:
                 reason = "delegated as 2-D convolutions"
                 self.report([Finding.at(node, rule="conv3d", kind="rewritten", reason=reason)])

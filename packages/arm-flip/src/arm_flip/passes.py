@@ -2,7 +2,7 @@
 
 The last one sees exactly the TOSA that stock would hand to Vela, so it can tell what a change
 saves. The backend keeps one list of added passes for the whole process, so ours touch only
-the delegates that our partitioners have marked.
+the nodes that our partitioners and quantizers have marked.
 """
 
 from executorch.exir.pass_base import ExportPass, PassResult
@@ -15,10 +15,10 @@ from arm_flip.cost.model import CostModel, in_tosa, is_too_wide
 from arm_flip.cost.reports import findings_of
 from arm_flip.cost.search import choose
 from arm_flip.defaults import spell_out_defaults
-from arm_flip.rules.activations import needed_qparams
+from arm_flip.activations import KeepActivationsPass
 from arm_flip.tosa.graphs import read, write
 from arm_flip.tosa.ir import Value, in_order
-from arm_flip.tosa.marks import mark_of
+from arm_flip.tosa.marks import is_ours, mark_of
 from arm_flip.tosa.reverse import HandFlipsToVisitorPass, reverse_operator
 from core_dimorder import require_hooks
 from core_dimorder.graph import operand
@@ -28,25 +28,8 @@ class SpellOutDefaultsPass(ExportPass):  # type: ignore[misc]
     """Put back the arguments that export dropped, which Arm's passes read by position."""
 
     def call(self, graph_module: GraphModule) -> PassResult:
-        changed = spell_out_defaults(filter(mark_of, graph_module.graph.nodes))
-        return PassResult(graph_module, bool(changed))
-
-
-class KeepActivationsPass(ExportPass):  # type: ignore[misc]
-    """Do what the rule `keep-activation` does, since `to_backend` runs no rules."""
-
-    def call(self, graph_module: GraphModule) -> PassResult:
-        edge = exir_ops.edge.quantized_decomposed
-        graph, modified = graph_module.graph, False
-        for node in graph.nodes:
-            if mark_of(node) and (qparams := needed_qparams(node)):
-                value = layer = operand(node)
-                with graph.inserting_before(node):
-                    for step in (edge.quantize_per_tensor, edge.dequantize_per_tensor):
-                        value = graph.call_function(step.default, (value, *qparams))
-                node.replace_input_with(layer, value)
-                modified = True
-        return super().call(graph_module) if modified else PassResult(graph_module, False)
+        changed = spell_out_defaults(filter(is_ours, graph_module.graph.nodes))
+        return PassResult(graph_module, changed)
 
 
 class ChooseCandidatesPass(ExportPass):  # type: ignore[misc]

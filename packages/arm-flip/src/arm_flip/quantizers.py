@@ -10,11 +10,14 @@ from arm_flip.rules import RULES_BEFORE_QUANTIZATION, rules_after_training
 from arm_flip.rules.annotations import leave_in_float
 from arm_flip.rules.boundaries import RETURN_APART
 from arm_flip.rules.int64_inputs import flipped_int64_inputs, notice, widen
-from arm_flip.rules.shared_ranges import is_for_training, repeat_exposed_activations
+from arm_flip.activations import ACTIVATIONS
+from arm_flip.passes import install
+from arm_flip.tosa.marks import claim
+from torchao.quantization.pt2e import FakeQuantizeBase
 from arm_flip.target import Target
 from core_dimorder import Finding, RuleQuantizer
 from core_dimorder.camera import mixed_ranges
-from core_dimorder.graph import all_nodes
+from core_dimorder.graph import all_nodes, packet_of
 
 _KEEPS_SCORES = "runs in float on the CPU, since one int8 scale would round away the scores in it"
 _LOSES_SCORES = f"has one scale for scores and other values, which may lose them. {RETURN_APART}"
@@ -35,8 +38,12 @@ class TOSAQuantizer(RuleQuantizer, _WideInputs):
 
     @property
     def _is_after_training(self) -> bool:
-        config = self.global_config
-        return config is not None and not is_for_training(config.input_activation)
+        if self.global_config is None:
+            return False
+        maker = getattr(self.global_config.input_activation, "observer_or_fake_quant_ctr", None)
+        while bound := getattr(maker, "p", None):  # What `with_args` leaves.
+            maker = bound.func
+        return not (isinstance(maker, type) and issubclass(maker, FakeQuantizeBase))
 
     @property
     def _quantizes_outputs(self) -> bool:
@@ -70,7 +77,10 @@ class TOSAQuantizer(RuleQuantizer, _WideInputs):
         self.report(
             Finding.at(n, rule="mixed-ranges", kind="notice", reason=reason) for n in concats
         )
-        self.report(repeat_exposed_activations(annotated))
+        for node in annotated.graph.nodes:
+            if packet_of(node) in ACTIVATIONS:
+                claim(node)
+        install()
         return annotated
 
 

@@ -1,5 +1,6 @@
-"""Which flips and 3-D convolutions may be delegated, and why the others are not."""
+"""What we delegate beyond stock, and what we keep on the CPU because it would be wrong."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
 from arm_flip.candidates.conv3d import takes_too_many_slices
-from arm_flip.target import Target, element_type
+from arm_flip.target import MAX_KERNEL_HEIGHT, MAX_LENGTH, MAX_STRIDE, MAX_TAPS, Target, element_type
 from core_dimorder import Context
 from core_dimorder.graph import (
     arguments,
@@ -19,6 +20,7 @@ from core_dimorder.graph import (
     is_convolution,
     is_static,
     is_tensor,
+    operand,
     operator_of,
     rank,
     shape,
@@ -28,8 +30,6 @@ from core_dimorder.movement import is_flip
 aten = torch.ops.aten
 
 _MOVES = {aten.permute_copy.default, aten.view_copy.default, aten.slice_copy.Tensor}
-# Vela's limits for a 2-D convolution.
-_MAX_HEIGHT, _MAX_TAPS, _MAX_STRIDE, _MAX_CHANNELS = 64, 4096, 3, 65536
 
 
 class Rejections(WhyNoPartitionReporter):  # type: ignore[misc]
@@ -51,7 +51,7 @@ def is_conv3d(node: Node) -> bool:
 
 @dataclass
 class Support(OperatorSupportBase):
-    """Stock's verdict on every node, but no inexact flip, and whatever our passes make legal.
+    """Stock's verdict on every node, less what would be wrong, plus what our passes make legal.
 
     `unrestricted` is stock's check for the same target without the limits of Ethos-U55. Like
     `stock`, it includes the user's `additional_checks`.
@@ -64,11 +64,8 @@ class Support(OperatorSupportBase):
     rejections: Rejections
 
     def is_node_supported(self, submodules: Mapping[str, nn.Module], node: Node) -> bool:
-        if is_flip(node) and (obstacle := self.target.why_no_flip(element_type(node))):
-            self.rejections.report_reject(node, obstacle)
-            return False
-        if self._rounds_part_of_a_flip(node):
-            self.rejections.report_reject(node, "It would round the integers of a flip.")
+        if fault := why_wrong(node, self.target):
+            self.rejections.report_reject(node, fault)
             return False
         is_ours = is_flip(node) or (is_conv3d(node) and self._can_run_in_2d(node))
         return (self.unrestricted if is_ours else self.stock).is_node_supported(submodules, node)
@@ -82,18 +79,29 @@ class Support(OperatorSupportBase):
         if takes_too_many_slices(shape(node)[:3:2], (taps, height, width)):
             return False
         return bool(
-            height <= _MAX_HEIGHT
-            and height * width <= _MAX_TAPS
-            and max(given["stride"][-2:]) <= _MAX_STRIDE
-            and channels * taps <= _MAX_CHANNELS
+            height <= MAX_KERNEL_HEIGHT
+            and height * width <= MAX_TAPS
+            and max(given["stride"][-2:]) <= MAX_STRIDE
+            and channels * taps <= MAX_LENGTH
         )
 
-    def _rounds_part_of_a_flip(self, node: Node) -> bool:
-        """The transpose of a `rot90`, or the slice of a reversed index, must be exact as well."""
-        if operator_of(node) not in _MOVES or not is_tensor(node):
-            return False
+
+def why_wrong(node: Node, target: Target) -> str | None:
+    """Why Arm's backend would give a wrong result for `node`, if it would."""
+    if is_flip(node):
+        return target.why_no_flip(element_type(node))
+    # The transpose of a `rot90`, or the slice of a reversed index, must be exact as well.
+    is_move = operator_of(node) in _MOVES and is_tensor(node)
+    if is_move and target.would_round(dtype(node)):
         beside_a_flip = any(map(is_flip, (*node.all_input_nodes, *node.users)))
-        return beside_a_flip and self.target.would_round(dtype(node))
+        return "it would round the integers of a flip" if beside_a_flip else None
+    if operator_of(node) is aten.upsample_bilinear2d.vec and is_static(node):
+        given = arguments(node)
+        axes = zip(given["scale_factors"] or (), shape(operand(node))[2:], shape(node)[2:])  # noqa: B905
+        is_whole = all(math.isclose(scale * old, new, rel_tol=1e-6) for scale, old, new in axes)
+        if not is_whole and not given["align_corners"]:
+            return "its scale_factor gives no whole size, so Arm's backend would sample other points"
+    return None
 
 
 def why_on_cpu(flip: Node, spec: TosaSpecification, reason: str | None) -> str:

@@ -13,6 +13,9 @@ from torch.fx import Node
 from core_dimorder.graph import DEQUANTIZE, dtype, operand, operator_of
 
 MAX_SRAM_GROWTH = 0.1
+# Vela's limits for a 2-D convolution. It unrolls one with a longer stride.
+MAX_KERNEL_HEIGHT, MAX_TAPS, MAX_STRIDE = 64, 4096, 3
+MAX_LENGTH = 65536  # Of any axis on an Ethos-U55.
 
 # Without the INT profile, Arm's backend moves an integer by casting it to a float and back.
 _EXACT_AS_FLOAT = {torch.int16: 2**11, torch.int32: 2**24}
@@ -33,11 +36,6 @@ class Target:
     vela_flags: tuple[str, ...] = ()
     max_scratch: float = math.inf
     max_sram_growth: float = MAX_SRAM_GROWTH
-
-    @property
-    def spec(self) -> TosaSpecification:
-        """Another name for `tosa_spec`, which users' rules may read."""
-        return self.tosa_spec
 
     @classmethod
     def of(cls, compile_spec: Any, max_sram_growth: float = MAX_SRAM_GROWTH) -> Self:

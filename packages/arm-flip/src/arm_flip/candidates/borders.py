@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 
 from arm_flip.candidates.matches import Candidate, Match
 from arm_flip.candidates.plans import Planner, copy_by_convolution
-from arm_flip.candidates.rearrangements import MAX_BLOCK
 from arm_flip.tosa.ir import CONSTANT, Network, Value, cat, resized
 from arm_flip.tosa.layers import NARROW, Layer
 
@@ -110,8 +109,7 @@ def copy_matches(network: Network, planner: Planner) -> Iterator[Match]:
 
     def is_copied(part: Value) -> bool:
         in_place = network.only_user(part) and Layer.holding(part, network)
-        fits = part.size >= _WORTH_A_CONVOLUTION and part.shape[3] <= MAX_BLOCK
-        return fits and not in_place and part.op != CONSTANT
+        return part.size >= _WORTH_A_CONVOLUTION and not in_place and part.op != CONSTANT
 
     for concat in network.values:
         is_image = concat.op == "CONCAT" and len(concat.shape) == 4 and concat.dtype in NARROW

@@ -13,7 +13,7 @@ import torch
 from arm_flip.candidates.rearrangements import MAX_BLOCK, Rearrangement, Route, routes
 from arm_flip.target import Target
 from arm_flip.tosa.ir import CONSTANT, INPUT, Network, Value, cat
-from arm_flip.tosa.layers import NARROW, as_image, pick_channels
+from arm_flip.tosa.layers import NARROW, add_up, as_image, pick_channels, rescale
 from core_dimorder.graph import reachable
 
 MAX_RANK = 6  # TOSA's limit.
@@ -68,7 +68,7 @@ def by_convolution(x: Value, step: Rearrangement) -> Value:
 
 def copy_by_convolution(x: Value) -> Value:
     """An Ethos-U copies about twice as fast through its multipliers as through its pooling unit."""
-    return pick_channels(x, torch.arange(x.shape[3]))
+    return rescale(add_up(x, 1, 1), x.dtype)
 
 
 _WORDS: dict[Way, str] = {
@@ -103,7 +103,7 @@ def ways(step: Rearrangement, dtype: torch.dtype, one_pass: float) -> Iterator[t
     if (swap := step.swap) and min(swap[1:3]) <= MAX_PARTS:
         waste = max(1, _SHORTEST_RUN / swap[3])
         yield by_slices, waste
-        if dtype in NARROW and swap[3] <= MAX_BLOCK:
+        if dtype in NARROW:
             yield by_convolved_slices, 0.5 * waste
 
 

@@ -17,20 +17,20 @@ import torch
 from arm_flip.candidates.matches import Candidate, Match
 from arm_flip.candidates.plans import Planner
 from arm_flip.tosa.ir import Network, Value
-from arm_flip.tosa.layers import MAX_KERNEL_HEIGHT, MAX_TAPS, NARROW, convolve, rescale
+from arm_flip.target import MAX_KERNEL_HEIGHT, MAX_LENGTH, MAX_TAPS
+from arm_flip.tosa.layers import add_up, is_widening, rescale
 
-_MAX_LENGTH = 65536  # Of any axis on an Ethos-U55.
 _MIN_WIDTH = 8  # A narrower result leaves multipliers idle.
 
 
 def sum_matches(network: Network, planner: Planner) -> Iterator[Match]:
     for widened in network.values:
-        if widened.op != "RESCALE" or widened.operands[0].dtype not in NARROW:
+        if not is_widening(widened):
             continue
         steps = [widened]
         while (user := network.only_user(steps[-1])) and user.op == "REDUCE_SUM":
             steps.append(user)
-        if len(steps) > 1 and list(widened.args[2]) == [1] and not any(widened.kwargs.values()):
+        if len(steps) > 1 and widened.args[2][0] == 1:
             candidates = functools.partial(_candidates, widened, steps[-1])
             yield Match("sum", steps[1], frozenset(steps), candidates)
 
@@ -40,7 +40,7 @@ def _candidates(widened: Value, total: Value) -> Iterator[Candidate]:
     axes = [axis for axis, size in enumerate(x.shape) if size != total.shape[axis]] or [0]
     before, channels = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
     count = x.size // total.size
-    if before * count * channels != x.size or max(before, count, channels) > _MAX_LENGTH:
+    if before * count * channels != x.size or max(before, count, channels) > MAX_LENGTH:
         return
 
     def candidate(how: str, sums: Value) -> Candidate:
@@ -49,12 +49,16 @@ def _candidates(widened: Value, total: Value) -> Iterator[Candidate]:
     rows, image = x.reshape((1, before, count, channels)), _as_tall_image(x, count, channels)
     by_convolutions = x.dtype == torch.int8 and channels > 1
     if by_convolutions and count <= MAX_TAPS and (len(axes) == 1 or not image):
-        yield candidate("a depthwise convolution", _add_up(rows, 1, count, zero_point))
+        yield candidate("a depthwise convolution", add_up(rows, 1, count, zero_point))
     if by_convolutions and image:
         _, height, width, _ = image.shape
-        columns = rescale(_add_up(image, height, 1, zero_point), torch.int16)
-        sums = rescale(_add_up(columns, 1, width), torch.int32)
-        yield candidate("two depthwise convolutions", sums)
+        columns = rescale(add_up(image, height, 1, zero_point), torch.int16)
+        ways = [add_up(columns, 1, width)]
+        if width <= MAX_KERNEL_HEIGHT:  # Each channel has weights to fetch, so fewer may be faster.
+            depth = math.gcd(channels, 16)
+            ways.append(add_up(columns.reshape((1, width, channels // depth, depth)), width, 1))
+        for sums in ways:
+            yield candidate("two depthwise convolutions", rescale(sums, torch.int32))
     elif len(axes) > 1:
         sums = rescale(rows, torch.int32, zero_point).then("REDUCE_SUM", (1, before, 1, channels))
         yield candidate("one reduction", sums.but(kwargs={"axis": 2}))
@@ -69,9 +73,3 @@ def _as_tall_image(x: Value, count: int, channels: int) -> Value | None:
     own = [n for n in x.shape[1:2] if n in heights and count // n <= MAX_TAPS]
     height = (own or [n for n in heights if count // n >= _MIN_WIDTH] or heights)[0]
     return x.reshape((1, height, count // height, channels))
-
-
-def _add_up(x: Value, height: int, width: int, zero_point: int = 0) -> Value:
-    ones = torch.ones(height, width, x.shape[3], 1, dtype=torch.int8)
-    shape = (1, x.shape[1] - height + 1, x.shape[2] - width + 1, x.shape[3])
-    return convolve("DEPTHWISE_CONV2D", x, ones, shape, zero_point)

@@ -151,7 +151,7 @@ def split_matches(network: Network, planner: Planner) -> Iterator[Match]:
     for head in network.values:
         if not (layer := _dense(Layer.starting_at(head, network))):
             continue
-        between = plans.rearrangements_of([layer.result], network)
+        between = {layer.result, *plans.rearrangements_of([layer.result], network)}
         slices = {user for value in between for user in network.users[value]} - between
         if not 0 < len(slices) <= MAX_PARTS or any(each.op != "SLICE" for each in slices):
             continue

@@ -1,5 +1,6 @@
 """What values cost on a target: Vela's estimate on an Ethos-U, and elsewhere the elements moved."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
@@ -95,7 +96,10 @@ def _structure(results: Sequence[Value]) -> Hashable:
     for value in in_order(results):
         index[value] = len(index)
         given: Any = (value.args, tuple(value.kwargs.items()))
-        if value.op in ("RESCALE", "CLAMP"):
+        if value.op == "RESCALE":  # Whether Vela fuses it depends on whether it only shifts.
+            scale = value.args[2][0]
+            given = value.operands, scale == 1, math.frexp(scale)[0] == 0.5
+        elif value.op == "CLAMP":
             given = value.operands
         elif value.op == "SLICE" and len(value.operands) == 1:
             given = value.operands, value.starts[-1]  # Only its offset in the channels costs.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from arm_flip.candidates.arithmetic import constant_matches, rescale_matches
 from arm_flip.candidates.borders import border_matches, copy_matches
 from arm_flip.candidates.conv3d import conv3d_matches
 from arm_flip.candidates.frames import crop_matches, packing_matches
@@ -34,6 +35,8 @@ ETHOS_U_STAGES: list[Stage] = [
     split_matches,
     *_LAYOUTS,
     sum_matches,
+    constant_matches,
+    rescale_matches,
     crop_matches,
     packing_matches,
     conv3d_matches,

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch.fx import Node
 
-from arm_flip.rules.activations import is_layer
+from arm_flip.activations import is_layer
 from core_dimorder import Context, Rewrite, Rule
 from core_dimorder.graph import (
     QUANTIZE,

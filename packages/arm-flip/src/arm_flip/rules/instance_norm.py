@@ -18,15 +18,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from arm_flip.rules.annotations import QUANTIZED
-from arm_flip.target import Target
+from arm_flip.target import MAX_LENGTH, Target
 from core_dimorder import Context, Refusal, Rewrite, rule
 from core_dimorder.graph import DEQUANTIZE, QUANTIZE, arguments, dtype, is_static, operand, shape
 from core_dimorder.rewrites import INSTANCE_NORM
 
 _LIMIT = 32767
 _RANGE = (0, -_LIMIT, _LIMIT, torch.int16)
-# An Ethos-U55 sums at most this many rows, of at most this many elements.
-_MAX_SUM = 65536
 # A 16-bit table has 256 straight pieces above zero, and rsqrt is too steep in the first few. So
 # the lowest part of the range has a table of its own.
 _LOW_PART, _PIECES = 1 / 64, 256
@@ -132,6 +130,6 @@ def _obstacle(node: Node, context: Context, spec: TosaSpecification) -> str | No
     if not spec.support_extension("int16"):
         return f"{spec} lacks the int16 extension"
     batch, channels, height, width = _as_image(shape(node))
-    if max(batch * channels * height if spec.is_U55_subset else height, width) > _MAX_SUM:
-        return f"it would sum more than {_MAX_SUM:,} rows, or rows longer than that"
+    if max(batch * channels * height if spec.is_U55_subset else height, width) > MAX_LENGTH:
+        return f"it would sum more than {MAX_LENGTH:,} rows, or rows longer than that"
     return None

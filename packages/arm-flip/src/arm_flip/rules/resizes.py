@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from arm_flip.rules.annotations import QUANTIZED
-from arm_flip.target import Target
+from arm_flip.target import MAX_STRIDE, Target
 from core_dimorder import Context, Rewrite, require, rule
 from core_dimorder.graph import (
     DEQUANTIZE,
@@ -38,7 +38,6 @@ aten = torch.ops.aten
 
 _NEAREST, _BILINEAR = aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec
 _OTHERS = aten._upsample_nearest_exact2d, aten._upsample_bilinear2d_aa, aten.upsample_bicubic2d
-_MAX_STRIDE = 3  # Vela unrolls a convolution with a longer one.
 _MIN_BLOCK = 16  # Fewer channels leave most of the NPU's multipliers idle.
 
 
@@ -132,7 +131,7 @@ def resize_by_convolutions(node: Node, context: Context[Target], *, x: Node) -> 
         return None
     matrices = [matrix_of(node, axis) for axis in (2, 3)]
     rows, columns = (repeated_block(matrix, 1) for matrix in matrices)
-    if len(rows) == len(columns) == 1 and max(rows.numel(), columns.numel()) <= _MAX_STRIDE:
+    if len(rows) == len(columns) == 1 and max(rows.numel(), columns.numel()) <= MAX_STRIDE:
         channels, stride = shape(x)[1], (rows.numel(), columns.numel())
         blocks = [(rows.T * columns).reshape(1, -1).expand(channels, -1)]
         weights = _stored(as_fractions(blocks[0]), *stride)

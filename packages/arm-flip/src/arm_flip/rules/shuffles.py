@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from arm_flip.cost.model import CostModel
 from arm_flip.cost.shuffle_sketches import as_folded, as_written
-from arm_flip.rules.activations import is_layer
+from arm_flip.activations import is_layer
 from arm_flip.target import Target
 from arm_flip.tosa.layers import NARROW
 from core_dimorder import Context, Rewrite, Rule, require, rule

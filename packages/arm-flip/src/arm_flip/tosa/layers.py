@@ -14,8 +14,6 @@ from arm_flip.tosa.graphs import SPECIAL_TYPE
 from arm_flip.tosa.ir import CONSTANT, Network, Value, constant, resized
 
 NARROW = (torch.int8, torch.int16)
-# Vela's limits for the kernel of a 2-D convolution.
-MAX_KERNEL_HEIGHT, MAX_TAPS = 64, 4096
 WINDOWED = {"CONV2D", "DEPTHWISE_CONV2D"}
 _LAYERS = {*WINDOWED, "CONV3D", "TRANSPOSE_CONV2D", "AVG_POOL2D", "MAX_POOL2D", "RESIZE", "MATMUL"}
 
@@ -113,6 +111,12 @@ def is_per_channel(value: Value) -> bool:
     return value.op == "RESCALE" and len(value.args[2]) > 1
 
 
+def is_widening(value: Value) -> bool:
+    """Whether `value` is a rescale of signed integers to 32 bits, with one scale."""
+    is_plain = value.op == "RESCALE" and not is_per_channel(value) and not any(value.kwargs.values())
+    return is_plain and value.dtype == torch.int32 and value.operands[0].dtype in NARROW
+
+
 def is_activation(value: Value) -> bool:
     return value.op in ("CLAMP", "TABLE") and value.dtype == value.operands[0].dtype
 
@@ -134,6 +138,13 @@ def convolve(op: str, x: Value, weight: Tensor, shape: Sequence[int], zero_point
     qparams = [QuantArgs(1.0, each, -127, 127, torch.int8) for each in (zero_point, 0)]
     sums = x.then(op, shape, constant(weight), bias, [1, 1], [0, 0, 0, 0], [1, 1])
     return sums.but(dtype=torch.int32, meta={"input_qparams": dict(enumerate(qparams)), **wide})
+
+
+def add_up(x: Value, height: int, width: int, zero_point: int = 0) -> Value:
+    """The sum of `x - zero_point` over each window of that size."""
+    ones = torch.ones(height, width, x.shape[3], 1, dtype=torch.int8)
+    shape = (x.shape[0], x.shape[1] - height + 1, x.shape[2] - width + 1, x.shape[3])
+    return convolve("DEPTHWISE_CONV2D", x, ones, shape, zero_point)
 
 
 def rescale(x: Value, dtype: torch.dtype, zero_point: int = 0) -> Value:

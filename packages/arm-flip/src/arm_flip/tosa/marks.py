@@ -12,7 +12,7 @@ from torch.fx import Node
 from arm_flip.target import Target
 from core_dimorder import Finding
 
-_KEY = "arm_flip_mark"
+_KEY, _CLAIMED = "arm_flip_mark", "arm_flip.claimed"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,3 +35,12 @@ def leave_mark(node: Node, target: Target, findings: list[Finding]) -> None:
 def mark_of(node: Node) -> Mark | None:
     """Arm's passes copy the mark to the nodes that they make of a marked one."""
     return node.meta.get(_KEY)
+
+
+def claim(node: Node) -> None:
+    """Have our passes mend `node`, whoever delegates it. Unlike a mark, this survives export."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), _CLAIMED: True}
+
+
+def is_ours(node: Node) -> bool:
+    return _KEY in node.meta or _CLAIMED in node.meta.get("custom", {})
