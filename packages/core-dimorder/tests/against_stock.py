@@ -1,9 +1,16 @@
-"""What every package's differential test asks of a program, besides its numbers."""
+"""What every package's differential test asks of a program."""
+
+import faulthandler
+import multiprocessing
+import traceback
+from dataclasses import dataclass, field
 
 import pytest
+import torch
 
 # The rules' own budget: stock's size, plus a share of it, plus a fixed allowance.
 SHARE, ALLOWANCE = 0.1, 256 * 1024
+_TOOLCHAINS = ("executorch", "torchao", "core_dimorder", "coreml_padfix", "arm_flip")
 
 
 def excuse(case, listed):
@@ -28,8 +35,99 @@ def operators(program):
     return sum(node.op == "call_function" for module in modules for node in module.graph.nodes)
 
 
+def _costs(program):
+    return len(program.buffer), planned_bytes(program), operators(program)
+
+
+def _assert_within(ours, stock, spare_operators=64):
+    assert ours[0] <= (1 + SHARE) * stock[0] + ALLOWANCE, "the file's size"
+    assert ours[1] <= (1 + SHARE) * stock[1] + 1024, f"planned memory: {ours[1]} for {stock[1]}"
+    assert ours[2] <= 3 * stock[2] + spare_operators, f"operators: {ours[2]} for {stock[2]}"
+
+
 def assert_costs_no_more(ours, stock, *, spare_operators=64):
     """Compare two `ExecutorchProgramManager`s in file size, planned memory and lowering work."""
-    assert len(ours.buffer) <= (1 + SHARE) * len(stock.buffer) + ALLOWANCE
-    assert planned_bytes(ours) <= (1 + SHARE) * planned_bytes(stock) + 1024
-    assert operators(ours) <= 3 * operators(stock) + spare_operators
+    _assert_within(_costs(ours), _costs(stock), spare_operators)
+
+
+def seeds(*, quick=(), **counts):
+    """So many seeds of each mode, past its tour. The first of a `quick` mode is no sweep's."""
+    return [
+        pytest.param(mode, 100 + n, marks=[pytest.mark.sweep] * (n > 0 or mode not in quick))
+        for mode, count in counts.items()
+        for n in range(count)
+    ]
+
+
+@dataclass
+class Outcome:
+    """What became of a random program: a `failure`, or its `special_values.excesses` and costs."""
+
+    failure: str | None = None
+    excesses: dict = field(default_factory=dict)
+    on_cpu: int = 0
+    costs: tuple = ()
+
+    @classmethod
+    def of(cls, program, excesses, on_cpu):
+        return cls(None, excesses, on_cpu, _costs(program))
+
+    @property
+    def wrong(self):
+        return [index for (kind, index), e in self.excesses.items() if kind == "ordinary" and e > 1]
+
+
+def attempt(function, *arguments, forks=False):
+    """`function`'s `Outcome`, or the toolchain's failure. A fork survives a kernel that aborts."""
+    if not forks:
+        return _caught(function, arguments)
+    context = multiprocessing.get_context("fork")
+    received, sent = context.Pipe(duplex=False)
+
+    def in_the_fork():
+        faulthandler.disable()
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+        try:
+            sent.send(_caught(function, arguments))
+        except Exception:
+            sent.send(traceback.format_exc())
+
+    (process := context.Process(target=in_the_fork)).start()
+    sent.close()
+    try:
+        result = received.recv()
+    except EOFError:
+        result = Outcome("the process died")
+    process.join()
+    assert isinstance(result, Outcome), result
+    return result
+
+
+def _caught(function, arguments):
+    """A dropped rewrite is raised, and so is an exception from outside the toolchains."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+        if isinstance(error, Warning) or not any(m.startswith(_TOOLCHAINS) for m in modules):
+            raise
+        return Outcome("".join(traceback.format_exception(error, limit=-6))[-3000:])
+
+
+def assert_no_worse(program, ours, stock):
+    """Wherever stock matches eager so do we, and where it is right we cost no more."""
+    if ours.failure and stock.failure:
+        pytest.skip(f"both sides fail: {ours.failure.splitlines()[-1]}")
+    assert not ours.failure, f"{program}\n{ours.failure}"
+    # Twice stock's error passes, so that one near the limit does not fail by chance.
+    limits = {place: max(1, 2 * e) for place, e in stock.excesses.items() if e <= 1}
+    worse = {place: e for place, e in ours.excesses.items() if e > limits.get(place, e)}
+    assert worse == {}, program
+    if not (stock.failure or stock.wrong):
+        assert ours.on_cpu <= stock.on_cpu, program
+        _assert_within(ours.costs, stock.costs)
+    if ours.wrong:
+        # Without stock's error to go by, an int8 program's says little.
+        assert not stock.failure or program.mode == "int8", f"{ours.wrong} are wrong: {program}"
+        pytest.skip(f"stock is not right on outputs {ours.wrong} either, of {program}")

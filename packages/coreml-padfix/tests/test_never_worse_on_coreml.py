@@ -1,91 +1,56 @@
-"""Random programs, lowered with the drop-in and with stock. Many have nothing to rewrite."""
+"""Core ML's rules on random programs: alone against eager, and lowered against stock."""
 
 import pytest
-import torch
-import torch.nn.functional as F
-from against_stock import assert_costs_no_more, excuse
-from coreml_lowering import FP32, IOS18, Lowered, assert_close, raised_in_the_converter, specs
+from against_stock import Outcome, assert_no_worse, attempt, seeds
+from coreml_lowering import FP32, IOS18, Lowered, specs
 from executorch.backends.apple.coreml import partition as stock
 from executorch.exir import to_edge_transform_and_lower
-from random_programs import random_program
+from random_programs import random_program, tour
+from special_values import assert_keeps_the_numbers, excesses, special_inputs
 
-from coreml_padfix import CoreMLPartitioner, check
-
-
-def pooled(x, y):
-    means = F.avg_pool2d(x.float(), 2, ceil_mode=True).mean((2, 3), keepdim=True)
-    return y + means if y.is_floating_point() else y
+from coreml_padfix import RULES, CoreMLPartitioner, check
 
 
-def padded_at_rank_6(x, y):
-    return F.pad(x[..., None, :, None], (0, 1)).flatten(3)[..., 1::2] + y
+def rules_alone(mode, seed):
+    """The names of the rules that fire."""
+    model = random_program(seed, mode)
+    program, findings = CoreMLPartitioner().rewrite(model.export())
+    assert_keeps_the_numbers(program.module(), model)
+    return {finding.rule for finding in findings if finding.kind == "rewritten"}
 
 
-STEPS = [
-    lambda x, y: F.pad(x, (1, -1, -1, 1), value=2),
-    lambda x, y: F.pad(x, (1, 1, 1, 1), "circular")[..., :-2, 2:],
-    lambda x, y: F.pad(x, (2, 0, 0, 1), "reflect")[..., 1:, :-2],
-    lambda x, y: F.pad(x, (0, 0, 0, 0, 1, 0), "replicate")[:, :-1],
-    lambda x, y: F.pad(x, (0, 0)),
-    lambda x, y: x % 1 + y,
-    lambda x, y: x @ torch.eye(x.shape[3]).flip(0).to(x.dtype),
-    lambda x, y: x + (x @ y[0, 0, 0]).unsqueeze(-1),
-    pooled,
-    padded_at_rank_6,
-]
-
-BOTH_FAIL = {
-    **dict.fromkeys((5, 10, 35, 38), "coremltools has no ReLU of integers"),
-    26: "PyTorch loses a write to the operand of an einsum that is a view, before any converter",
-}
+def test_every_rule_fires_and_keeps_the_numbers():
+    fired = [rules_alone(mode, seed) for mode in ("fp32", "dynamic") for seed in tour(mode)]
+    assert {rule.name for rule in RULES} <= set().union(*fired)
 
 
-def lower_with(library, program):
-    """The lowered program, or None if the converter refuses it."""
-    partitioner = library(compile_specs=specs(**FP32, **IOS18))
-    try:
+@pytest.mark.parametrize(("mode", "seed"), seeds(fp32=400, dynamic=100))
+def test_the_rules_alone_keep_the_numbers(mode, seed):
+    rules_alone(mode, seed)
+
+
+@pytest.mark.parametrize(("mode", "seed"), seeds(fp32=500, dynamic=100, quick=["fp32"]))
+def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
+    """One in four is computed in fp16, and one in three is for the default target."""
+    model, lowerings = random_program(seed, mode), []
+    precision = mode if seed % 4 != 3 else "fp16"
+    options = (FP32 if precision == mode else {}) | (IOS18 if seed % 3 else {})
+    before = str(program := model.export())
+
+    def outcome(library):
+        partitioner = library(compile_specs=specs(**options))
         edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
-    except Exception as error:
-        if not raised_in_the_converter(error):
-            raise
-        return None
-    return Lowered(edge, getattr(partitioner, "findings", []))
+        lowered = Lowered(edge, getattr(partitioner, "findings", []))
+        if violations := [str(f) for f in check(lowered.pte) if f.kind == "violation"]:
+            return Outcome("\n".join(violations))
+        lowerings.append(lowered)
+        found = excesses(lambda *x: lowered.run(x), model, special_inputs(model, mode), precision)
+        # Where a finding says so, a node stays off Core ML because it would be wrong there.
+        on_cpu = 0 if lowered.of_kind("refused") else len(lowered.on_cpu)
+        return Outcome.of(lowered.program, found, on_cpu)
 
-
-def is_right(lowered, model, inputs):
-    if lowered is None or any(finding.kind == "violation" for finding in check(lowered.pte)):
-        return False
-    with torch.no_grad():
-        actual, expected = lowered.run(inputs), model(*inputs)
-    try:
-        assert_close(actual, expected, 1e-4)
-    except AssertionError:
-        return False
-    return True
-
-
-@pytest.mark.parametrize("seed", range(60))
-@pytest.mark.sample(3)
-def test_the_drop_in_is_never_worse_than_stock(seed):
-    model, inputs = random_program(seed, STEPS)
-    program = torch.export.export(model, inputs)
-    before = str(program)
-    ours = lower_with(CoreMLPartitioner, program)
+    ours = attempt(outcome, CoreMLPartitioner)
     assert str(program) == before
-    theirs = lower_with(stock.CoreMLPartitioner, program)
-    if ours is None:
-        assert theirs is None
-        assert not inputs[0].is_floating_point()
-        excuse(seed, BOTH_FAIL)
-    if not is_right(ours, model, inputs):
-        assert torch.ops.aten.einsum.default in {node.target for node in program.graph.nodes}
-        functional = program.run_decompositions({}).module()
-        assert is_right(ours, functional, inputs)
-        assert is_right(theirs, functional, inputs)
-        excuse(seed, BOTH_FAIL)
-    if is_right(theirs, model, inputs):
-        assert len(ours.on_cpu) <= len(theirs.on_cpu)
-        assert ours.delegates <= max(theirs.delegates, 1)
-        assert_costs_no_more(ours.program, theirs.program)
-    if not ours.findings:
-        assert (ours.on_cpu, ours.mil_operators) == (theirs.on_cpu, theirs.mil_operators)
+    assert_no_worse(model, ours, attempt(outcome, stock.CoreMLPartitioner))
+    if len(lowerings) == 2 and not lowerings[0].findings:
+        assert len({(*each.on_cpu, *each.mil_operators) for each in lowerings}) == 1
