@@ -80,5 +80,14 @@ def run(folder, *arguments, targets=("portable",), latency=False):
     return finished
 
 
+def assert_findings_hold(result):
+    """No rewrite was dropped, and what a finding leaves on the CPU is there."""
+    places = {(one["file"], one["line"]) for one in result["delegation"]["fallbacks"]}
+    for finding in result["findings"]:
+        assert "was dropped" not in finding["reason"], finding
+        if re.match("(it )?(stays|runs).* on the CPU", finding["reason"]):
+            assert (finding["file"], finding["line"]) in places, finding
+
+
 def member(name, suite="MODELS"):
     return f"{SCRIPT}:{suite}[{name}]"

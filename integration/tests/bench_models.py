@@ -47,6 +47,30 @@ def split():
     return nn.Sequential(parts).eval(), (torch.randn(1, 3, 8, 6),)
 
 
+def retrained():
+    module, inputs = split()
+    module.last.bias.data += 0.01
+    return module, inputs
+
+
+def streaming(model, x):
+    """The state is written back before the last layer, which a CPU operator keeps apart."""
+    seen = torch.cat([model.past, x], 3)
+    model.past.copy_(seen[..., -2:] * 0.5 + model.past)
+    return model.second(torch.add(y := model.first(seen), y, alpha=2).cumsum(3))
+
+
+def with_state():
+    module, inputs = of(streaming)()
+    module.past = nn.Buffer(torch.zeros(1, 3, 8, 2))
+    return module, inputs
+
+
+def boxes_and_scores(model, x):
+    maps = model.first(x)
+    return torch.cat([maps[:, :2].sigmoid() * 640, (maps[:, 2:] * 40).sigmoid()], 1).flatten(2)
+
+
 def scaled(model, x):
     return model.first(x).softmax(1) * 2.0
 
@@ -164,6 +188,10 @@ def depth_pad():
 MODELS = {
     "plain": of(plain),
     "split": split,
+    "retrained": retrained,
+    "streaming": with_state,
+    "levels": of(lambda model, x: (model.first(x).sigmoid() * 7).round().to(torch.uint8)),
+    "boxes_and_scores": of(boxes_and_scores),
     "channels_last": of(scaled, torch.channels_last),
     "flip": of(lambda model, x: model.second(model.first(x).flip(3))),
     "branching": of(branching),
@@ -209,6 +237,7 @@ FAULTS = {
     "flipped": of(lambda model, x: x.flip(2) if torch.compiler.is_exporting() else x),
     "nan": of(lambda model, x: (x - 100).log()),
     "no_output": of(lambda model, x: x[:, :0]),
+    "dead": of(lambda model, x: (model.first(x) - 100).relu()),
     "last": of(plain),
 }
 

@@ -21,7 +21,7 @@ def pytest_configure(config):
 
 
 def _chosen(config):
-    installed = [entry.name for entry in targets.CATALOGUE if entry.installed]
+    installed = [entry.name for entry in targets.CATALOGUE if not entry.obstacle()]
     return config.getoption("target", None) or ["none", *installed]
 
 
@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
 
 def _obstacle(target):
     """Why `target` cannot work here, for those that need more than a session can install."""
-    return targets.BY_NAME[target].why_not if target.startswith(("vgf", "xnnpack-arm64")) else ""
+    return targets.BY_NAME[target].why_not() if target.startswith(("vgf", "xnnpack-arm64")) else ""
 
 
 def pytest_runtest_setup(item):

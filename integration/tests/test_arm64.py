@@ -1,5 +1,7 @@
 """The aarch64 runtime under QEMU: its values, its kernels, its count, and its cache."""
 
+import shutil
+
 import pytest
 import torch
 from bench_command import lowerbench, member, run
@@ -91,7 +93,7 @@ def test_the_runtimes_errors_are_raised(target):
 
 
 def test_a_result_has_a_labelled_count_and_no_time(tmp_path, target):
-    options = member("plain"), "--arm-cpu=Cortex-A53", "--no-stock"
+    options = member("plain"), "--arm-cpu=Cortex-A53", "--no-stock", "--verbose"
     finished = run(tmp_path, *options, targets=[target], latency=True)
     result = finished.result("plain", target)
     latency = result["latency"]
@@ -110,6 +112,18 @@ def test_a_missing_program_gives_the_command_that_installs_it(tmp_path, monkeypa
     monkeypatch.setenv("PATH", str(tmp_path))
     assert lowerbench("run", "-t", target).error().endswith(host.INSTALL)
     assert target not in [entry.name for entry in targets.select(["all"])]
+
+
+def test_a_qemu_that_lacks_the_core_is_the_obstacle(tmp_path, monkeypatch, target):
+    old = f'#!/bin/sh\n[ "$2" = cortex-a53 ] && exec {shutil.which(host.QEMU)} "$@"\nexit 1\n'
+    (tmp_path / host.QEMU).write_text(old)
+    (tmp_path / host.QEMU).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    message = lowerbench("run", "-t", target).error()
+    assert "QEMU cannot emulate a cortex-a76" in message
+    assert message.endswith("or give --arm-cpu cortex-a53.")
+    assert "needs a newer QEMU" in lowerbench("targets").out
+    assert targets.select([target], Settings(arm_cpu="cortex-a53"))
 
 
 def test_a_failed_download_leaves_no_cache(tmp_path, monkeypatch, target):

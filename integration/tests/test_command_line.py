@@ -11,6 +11,7 @@ from bench_command import HERE, SAMPLE, SCRIPT, lowerbench
 
 from lowerbench.cli import build_parser
 from lowerbench.runs.jobs import make_jobs
+from lowerbench.settings import Settings
 from lowerbench.targets.install import install_command
 
 CHECKOUT = HERE.parent.parent
@@ -23,6 +24,7 @@ CHECKOUT = HERE.parent.parent
         ["run", "--help"],
         ["run", "-t", "x"],
         ["run", "x.py"],
+        ["check", SAMPLE],
         ["targets"],
         ["show", SAMPLE],
     ],
@@ -74,7 +76,8 @@ def test_a_share_is_a_percentage_or_a_fraction(text):
     [("2MiB", 2**21), ("512 kib", 2**19), ("1.5M", 3 * 2**19), ("2MB", 2e6), ("96", 96)],
 )
 def test_sizes_are_read_as_people_write_them(text, size):
-    assert build_parser().parse_args(["run", "--max-sram", text]).max_sram == size
+    options = build_parser().parse_args(["run", "--max-sram", text])
+    assert Settings.named(vars(options)).thresholds.max_sram == size
 
 
 def test_a_broken_toolchain_is_not_called_installed(monkeypatch, tmp_path):
@@ -87,9 +90,9 @@ def test_a_broken_toolchain_is_not_called_installed(monkeypatch, tmp_path):
     listing = lowerbench("targets").out
     assert (listing.count("needs tosa-tools"), listing.count("broken coremltools")) == (7, 1)
     assert "built from source" in lowerbench("run", "-t", "coreml").error()
-    jobs, skipped = make_jobs([], [], channels_last=False)
+    jobs, skipped = make_jobs([], [], Settings())
     assert {entry.name for job in jobs for entry in job.targets} == {"xnnpack"}
-    assert ["tosa-tools" in entry.why_not for entry in skipped] == [False, True]
+    assert ["tosa-tools" in line for line in skipped] == [False, True]
 
 
 def test_a_missing_add_on_gives_the_command_that_installs_it(monkeypatch):

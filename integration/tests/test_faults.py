@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import psutil
 import pytest
 from bench_command import COMMAND, SCRIPT, lowerbench, member, run
 
+from lowerbench.runs import session
 from lowerbench.runs.folder import Folder
 
 
@@ -32,6 +34,7 @@ def faults(tmp_path_factory):
         ("flipped", "mismatch", "compare", "is flipped along axis 2"),
         ("nan", "mismatch", "compare", "NaN"),
         ("no_output", "unverified", "compare", "no values"),
+        ("dead", "unverified", "compare", "no output depends on the inputs"),
     ],
 )
 def test_a_fault_is_a_result_with_a_stage_a_cause_and_a_log(faults, model, status, stage, words):
@@ -58,6 +61,16 @@ def test_a_kernels_complaint_is_the_cause(faults):
     assert stock["status"] == "run_failed", "stock has caught up"
     assert stock["failure"]["cause"].startswith("aten::_softmax.out: Check failed")
     assert faults.result("channels_last")["status"] == "ok"
+
+
+def test_a_long_lowering_shows_its_stage_and_its_time_in_a_pipe(tmp_path, monkeypatch):
+    monkeypatch.setattr(session, "_LONGEST_SILENCE_SECONDS", 1)
+    (script := tmp_path / "slow.py").write_text(
+        "import time, torch\nModelUnderTest, ModelInputs = torch.nn.Tanh(), torch.rand(4)\n"
+        "def ModelPasses(target): time.sleep(3)"
+    )
+    finished = run(tmp_path, script, "--no-stock")
+    assert re.search(r"slow.py on portable, fixed: at stage lower, \d+ s so far", finished.err)
 
 
 def test_a_hang_times_out_and_leaves_no_process(tmp_path):

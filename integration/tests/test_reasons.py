@@ -1,11 +1,17 @@
 """Why an operator stays on the CPU, in words that do not mislead."""
 
+import inspect
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch import nn
 
 from lowerbench import targets
 from lowerbench.inspection import delegation
+from lowerbench.inspection.places import locate
+from lowerbench.models import subject
+from lowerbench.models.model import Call, Model
 from lowerbench.settings import Settings
 
 
@@ -47,3 +53,32 @@ def test_xnnpack_names_the_overload_and_the_type_and_only_true_constants(target)
 @pytest.mark.targets("coreml")
 def test_no_reason_holds_a_schema(target):
     assert reasons(Noisy(), target)["aten.rand"] == "aten.rand.default is not supported by CoreML"
+
+
+def helper(x):
+    y = x.cumsum(1)
+    return y.acosh()
+
+
+class Fused(nn.Module):
+    """As in YOLO: one activation for all layers, and a bound method in place of `forward`."""
+
+    activation = nn.SiLU()
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.act = nn.Sequential(nn.Linear(6, 6)), self.activation
+        self.forward = self.fused
+
+    def fused(self, x):
+        return helper(self.act(self.layer(x)))
+
+
+def test_an_operator_has_its_own_line_and_its_whole_module_path():
+    module = nn.Sequential(OrderedDict(body=nn.Sequential(Fused(), Fused())))
+    program = subject.prepare(Model(module, Call((torch.rand(4, 6),), {})), Settings()).program
+    places = [locate(node) for node in program.graph.nodes if node.op == "call_function"]
+    modules = [f"body.{n}{name}" for n in (0, 1) for name in (".layer.0", ".act", "", "")]
+    assert [place.module for place in places] == modules
+    first = inspect.getsourcelines(helper)[1]
+    assert [place.line for place in places[2:4]] == [first + 1, first + 2]

@@ -128,7 +128,7 @@ def test_bad_input_gets_one_message_and_loses_no_file(tmp_path):
 
 STOCK_FAULTS = {
     "xnnpack": {
-        "SoftmaxAfterAChain": ["conv2d", "softmax"],
+        "SoftmaxAfterAChain": ["conv2d", "sigmoid", "abs", "sqrt", "softmax"],
         "TiedWeight": ["conv2d", "conv_transpose2d"],
     },
     "coreml": {"CircularPad": ["pad"]},

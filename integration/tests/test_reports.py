@@ -127,6 +127,8 @@ def test_thresholds_gate_the_fixed_variant(edited, option, code):
         (lambda report, fixed: fixed["delegation"].update(delegated_operators=1), "CPU operators"),
         (lambda report, fixed: fixed["delegation"].update(delegated_macs=1), "MAC coverage"),
         (lambda report, fixed: fixed["latency"].update(cycles=10**9), "Vela's cycles"),
+        (lambda report, fixed: fixed.update(latency=None), "cycles has gone missing"),
+        (lambda report, fixed: fixed.update(delegation=None), "coverage has gone missing"),
         (lambda report, fixed: fixed["cost"].update(sram_bytes=10**9), "SRAM"),
         (lambda report, fixed: fixed["accuracy"]["eager"].update(sqnr_db=12), "-> 12.0 dB"),
     ],
@@ -182,7 +184,7 @@ def test_labels_are_shown_as_the_share_that_differs(edited):
     def edit(report, fixed):
         fixed["accuracy"]["eager"].update(max_error=7, label_share=0.0125)
 
-    out = lowerbench("show", edited(edit)).out
+    out = lowerbench("show", edited(edit), "-v").out
     assert ["ethos-u55", "fixed", "ok", "1.25%"] in [line.split()[:4] for line in out.splitlines()]
     assert "largest error 7" not in out
 
@@ -191,7 +193,9 @@ def test_the_kernels_wrap_between_names(edited):
     kernels = [f"quantized_decomposed::dequantize_{n}.out" for n in range(9)]
     saved = edited(lambda report, fixed: fixed.update(signature={"kernels": kernels}))
     lines = [
-        line.split()[-1] for line in lowerbench("show", saved).out.splitlines() if "::" in line
+        line.split()[-1]
+        for line in lowerbench("show", saved, "-v").out.splitlines()
+        if "::" in line
     ]
     assert len(lines) > 1
     assert all(line.endswith(",") for line in lines[:-1])
@@ -227,6 +231,24 @@ def test_source_files_are_stored_without_this_machines_folders(tmp_path, monkeyp
     assert [f.file for f in storage.with_relative_files(result).findings] == list(files.values())
 
 
+def test_a_count_that_has_gone_missing_fails_and_one_on_another_core_is_not_compared(edited):
+    def counted(name, cpu, instructions):
+        latency = {"kind": "counted", "ms": 0, "cpu": cpu, "instructions": instructions}
+        return edited(lambda report, fixed: fixed.update(latency=cpu and latency), name)
+
+    old = counted("old.json", "cortex-a76", 1000)
+    assert lowerbench("compare", old, counted("a53.json", "cortex-a53", 2000)).code == 0
+    finished = lowerbench("compare", old, counted("uncounted.json", None, None))
+    assert (finished.code, "instructions has gone missing" in finished.out) == (1, True)
+
+
+def test_the_details_are_left_to_verbose():
+    short, long = (lowerbench("show", SAMPLE, *options).out for options in ([], ["--verbose"]))
+    assert len(short.splitlines()) <= 24 < len(long.splitlines())
+    assert "Core ML allows" in " ".join(long.split())
+    assert "--verbose" in short.splitlines()[-1]
+
+
 def test_compare_ignores_stock_and_measured_times(edited):
     def edit(report, fixed):
         report["results"][-2]["status"] = "run_failed"
@@ -247,8 +269,9 @@ def test_a_terminal_gets_colour_unless_no_color_is_set(no_color, coloured):
     os.close(writer)
 
 
-def test_names_stay_text_in_the_terminal(hostile):
-    out = lowerbench("show", hostile).out
+@pytest.mark.parametrize("options", [[], ["--verbose"]])
+def test_names_stay_text_in_the_terminal(hostile, options):
+    out = lowerbench("show", hostile, *options).out
     assert SHOWN in out
     assert "\x1b" not in out
 

@@ -40,7 +40,14 @@ def ports(result):
 
 @pytest.mark.targets("ethos-u55")
 def test_int8_io_leaves_ethos_u_no_kernel_and_memory_is_a_threshold(tmp_path, target):
-    options = ["--int8-io", "--channels-last", "--no-stock", "--max-sram=2MiB", "--max-flash=1KiB"]
+    options = [
+        "--int8-io",
+        "--channels-last",
+        "--no-stock",
+        "--max-sram=2MiB",
+        "--max-flash=1KiB",
+        "-v",
+    ]
     finished = run(tmp_path, member("plain"), *options, targets=[target])
     (result,) = finished.report["results"]
     assert (result["variant"], result["status"]) == ("fixed", "ok")

@@ -8,12 +8,13 @@ import bench_models
 import jsonschema
 import pytest
 import torch
-from bench_command import member, run
+from bench_command import assert_findings_hold, lowerbench, member, run
 from executorch.runtime import Runtime
 
 from lowerbench import targets
 from lowerbench.execution.relay import Relay
 from lowerbench.execution.runtime import bind
+from lowerbench.inspection.pte import Pte
 from lowerbench.settings import Settings
 
 DELEGATING = [entry.name for entry in targets.CATALOGUE if entry.name != "portable"]
@@ -54,6 +55,7 @@ def assert_no_worse_than_stock(finished, model, target):
 def test_a_channels_last_zoo_model_matches_eager(bench, target):
     result = bench.result("zoo:espcn", target)
     assert result["status"] == "ok", result["failure"]
+    assert_findings_hold(result)
     assert result["accuracy"]["samples"] == 3
     assert result["accuracy"]["eager"]["sqnr_db"] > 20
     assert (result["accuracy"]["quantized"] is not None) == targets.BY_NAME[target].quantized
@@ -75,7 +77,7 @@ def test_the_report_obeys_its_schema_and_the_table_fits(bench, target):
     assert max(map(len, bench.out.splitlines())) <= 100
     assert any(line.split()[:3] == [target, "fixed", "ok"] for line in bench.out.splitlines())
     assert all(
-        line.startswith(("[", "importing", "exporting", "timing"))
+        line.startswith(("[", "importing", "exporting", "timing")) or line.endswith(" s so far")
         for line in bench.err.splitlines()
     )
 
@@ -187,7 +189,12 @@ def test_an_ethos_u_program_is_ready_for_cortex_m_and_has_velas_figures(bench, t
 
 @pytest.mark.targets("ethos-u55")
 def test_a_flip_stays_on_the_npu_that_the_options_describe(tmp_path, target):
-    options = ["--system-config=Ethos_U55_Deep_Embedded", "--min-coverage=100", "--max-delegates=1"]
+    options = [
+        "--system-config=Ethos_U55_Deep_Embedded",
+        "--min-coverage=100",
+        "--max-delegates=1",
+        "-v",
+    ]
     finished = run(tmp_path, member("flip"), *options, targets=["ETHOS-U55-64"])
     stock, fixed = (finished.result("flip", "ethos-u55-64", v) for v in ("stock", "fixed"))
     assert finished.code == 0
@@ -247,6 +254,51 @@ def test_a_model_that_quantizing_breaks_is_a_mismatch(tmp_path, target):
     )
 
 
+@pytest.mark.targets("ethos-u55")
+@pytest.mark.parametrize("name", ["streaming"])
+def test_state_and_rounded_integers_are_right_on_the_npu(tmp_path, target, name):
+    result = run(tmp_path, member(name), "--no-stock", targets=[target]).result(name, target)
+    assert result["status"] == "ok", result["failure"]
+
+
+WITH_A_FALLBACK = """
+from bench_models import MODELS
+from core_dimorder.xnnpack import XnnpackPartitioner
+
+ModelUnderTest, ModelInputs = MODELS["streaming"]()
+
+def ModelPartitioner(target, default):
+    default.skip_ops_for_coreml_delegation = ["aten.cat.default"]
+    return [default, XnnpackPartitioner()]
+"""
+
+
+@pytest.mark.targets("coreml")
+def test_core_ml_with_xnnpack_as_its_fallback_keeps_its_state_and_its_reasons(tmp_path, target):
+    (tmp_path / "model.py").write_text(WITH_A_FALLBACK)
+    finished = run(tmp_path, tmp_path / "model.py", "--no-stock", "-v", targets=[target])
+    result = finished.result("model.py", target)
+    assert result["status"] == "ok", result["failure"]
+    pte = (tmp_path / result["pte"]).read_bytes()
+    assert all(backend in pte for backend in (b"CoreMLBackend", b"XnnpackBackend"))
+    assert "gave no reason" not in " ".join(finished.out.split())
+
+
+@pytest.mark.targets("xnnpack-int8")
+def test_each_part_of_an_output_has_its_error_and_is_held_to_the_threshold(tmp_path, target):
+    finished = run(tmp_path, member("boxes_and_scores"), "--no-stock", targets=[target])
+    eager = finished.result("boxes_and_scores", target)["accuracy"]["eager"]
+    boxes, scores = eager["parts"]
+    assert (boxes["name"], scores["name"]) == tuple(
+        f"output 0 at {n} of axis 1" for n in ("0..1", "2..3")
+    )
+    assert scores["sqnr_db"] + 5 < eager["sqnr_db"]
+    for margin, code in ((-1, 0), (1, 1)):
+        gated = lowerbench("show", tmp_path, f"--min-eager-sqnr={scores['sqnr_db'] + margin}")
+        assert gated.code == code
+    assert f"SQNR of {scores['name']}" in " ".join(gated.out.split())
+
+
 @pytest.mark.targets("tosa-fp", "coreml")
 def test_an_emulated_delegate_misreads_channels_last_bytes_as_a_device_would(
     tmp_path, monkeypatch, target
@@ -255,16 +307,16 @@ def test_an_emulated_delegate_misreads_channels_last_bytes_as_a_device_would(
     module, (x,) = bench_models.MODELS["plain"]()
     backend = targets.BY_NAME[target].open(Settings())
     lowered, _ = backend.lower(torch.export.export(module, (x,)), fixed=False)
-    plan = lowered.executorch_program.execution_plan[0]
-    if (emulators := backend.emulators(lowered)) is None:
+    (pte,) = Pte.methods(lowered.buffer)
+    if (emulators := backend.emulators(pte)) is None:
         pytest.skip("this machine runs the real delegate")
 
     def error(image):
-        return (Relay(lowered, emulators)(bind(plan, [image]))[0] - module(x)).abs().max()
+        return (Relay(pte, emulators)(bind(pte.inputs, [image]))[0] - module(x)).abs().max()
 
     assert error(x) < 0.01
     # What a careless pass would do after the delegate was compiled.
-    plan.values[plan.inputs[0]].val.dim_order = [0, 2, 3, 1]
+    pte.inputs[0].dim_order = [0, 2, 3, 1]
     assert error(x.to(memory_format=torch.channels_last)) > 0.1
 
 
@@ -283,4 +335,5 @@ def test_the_whole_zoo_is_never_worse_than_stock(tmp_path, target):
     assert len(models) >= 12
     for model in models:
         assert finished.result(model, target)["status"] == "ok", model
+        assert_findings_hold(finished.result(model, target))
         assert_no_worse_than_stock(finished, model, target)

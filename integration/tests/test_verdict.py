@@ -95,6 +95,28 @@ def prepared(module, example, shapes=None, **settings):
     return subject.prepare(Model(module.eval(), Call((example,), {}), shapes), Settings(**settings))
 
 
+def test_an_output_that_only_a_shuffle_leaves_alone_still_depends_on_the_inputs():
+    assert not prepared(Net(lambda net, x: x.max()), torch.rand(4, 6)).is_constant
+    assert prepared(Net(lambda net, x: x * 0 + 1), torch.rand(4, 6)).is_constant
+
+
+def test_parts_of_one_scale_are_told_apart_by_the_graph():
+    def joined(noise):
+        return Net(lambda net, x: torch.cat([x.sin(), x[:, :1].cos() + noise], 1).transpose(0, 1))
+
+    accuracy, _ = judged(prepared(joined(0), torch.rand(9, 6)), joined(1e-5))
+    exact, noisy = accuracy.eager.parts
+    assert (exact.name, exact.max_error) == ("output 0 at 0..5 of axis 0", 0)
+    assert noisy.max_error == pytest.approx(1e-5, rel=0.05)
+
+
+def test_with_no_quantized_module_one_dead_channel_is_still_named():
+    y = torch.randn(1, 40, 6, 6)
+    assert not fault(in_int8(y), y, "quantized alone")
+    dead = in_int8(y) * (torch.arange(40) != 3).view(40, 1, 1)
+    assert "at 3 of axis 1" in fault(dead, y, "quantized alone")
+
+
 def judged(model, program, quantized=None, precision="fp32"):
     """`program` is a module that does what a lowered program did."""
     actual = observe(program, model.compared)

@@ -1,7 +1,7 @@
 """Published architectures at full size."""
 
 import pytest
-from bench_command import run
+from bench_command import assert_findings_hold, run
 
 from lowerbench.models import zoo_full
 
@@ -17,3 +17,4 @@ def test_every_model_is_right_with_the_fixes(tmp_path, name, target):
     print(finished.out)
     result = finished.result(name, target)
     assert result["status"] == "ok", result["failure"]
+    assert_findings_hold(result)

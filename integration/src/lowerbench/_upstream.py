@@ -3,19 +3,35 @@
 A backend's names are imported when they are used, since its toolchain may not be installed.
 """
 
+import json
+import re
+import tempfile
+from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from executorch.exir import EdgeCompileConfig, schema
-from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+from executorch.exir import EdgeCompileConfig
+from executorch.exir._serialize._flatbuffer import _flatc_decompile
+from executorch.exir._serialize._program import (
+    PTEFile,
+    deserialize_pte_binary,
+    serialize_pte_binary,
+)
 from executorch.extension.pybindings import portable_lib
 from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from core_dimorder import require_hooks
 
-__all__ = ["TorchDispatchMode", "pytree"]
+__all__ = [
+    "PTEFile",
+    "TorchDispatchMode",
+    "deserialize_pte_binary",
+    "pytree",
+    "serialize_pte_binary",
+]
 
 # What registers the `quantized_decomposed` operators, and what `torch._check` is exported as.
 QUANTIZED_OPERATORS = "torch.ao.quantization.fx._decomposed"
@@ -29,8 +45,17 @@ ARM_FLAGS_KEY, ARM_DEBUG_KEY = "compile_flags", "dump_debug_info"
 set_runtime_threads = portable_lib._unsafe_reset_threadpool  # type: ignore[attr-defined]
 
 
-def serialize(program: schema.Program) -> bytes:
-    return bytes(serialize_pte_binary(PTEFile(program)))
+def xnnpack_graph(payload: bytes) -> Any:
+    """The graph of an XNNPACK delegate, as JSON. ExecuTorch has no reader for it."""
+    from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import XNNHeader
+
+    header = XNNHeader.from_bytes(payload[: XNNHeader.EXPECTED_LENGTH])
+    schema = resources.files("executorch.backends.xnnpack.serialization") / "schema.fbs"
+    with tempfile.TemporaryDirectory() as folder:
+        graph = Path(folder, "graph.bin")
+        graph.write_bytes(payload[header.flatbuffer_offset :][: header.flatbuffer_size])
+        _flatc_decompile(folder, str(schema), str(graph))
+        return json.loads(re.sub(r"\b(inf|nan)\b", "0", graph.with_suffix(".json").read_text()))
 
 
 def unchecked_edge_config() -> EdgeCompileConfig:

@@ -38,6 +38,10 @@ class Tolerance:
     rtol: float | None = None
     min_sqnr: float | None = None
 
+    @property
+    def is_given(self) -> bool:
+        return self != Tolerance()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Thresholds:
@@ -64,6 +68,8 @@ class Settings:
     bgr: bool = False
     pretrained: bool = True
     samples: int = 3
+    #: Set for a program that others calibrated, whose ranges may hold only inputs like the example.
+    keeps_distribution: bool = False
     tolerance: Tolerance = field(default_factory=Tolerance)
     thresholds: Thresholds = field(default_factory=Thresholds)
 
@@ -97,6 +103,11 @@ class Settings:
             raise unknown("Arm CPU", self.arm_cpu, ARM_CPUS, f"Choose from {', '.join(ARM_CPUS)}.")
         if self.coreml_precision not in COREML_PRECISIONS or self.ios not in IOS_VERSIONS:
             raise BadInputError(f"Core ML takes {COREML_PRECISIONS}, and iOS {IOS_VERSIONS}.")
+
+    @classmethod
+    def options(cls) -> set[str]:
+        names = {one.name for group in (cls, Tolerance, Thresholds) for one in fields(group)}
+        return names - {"image_folder", "tolerance", "thresholds", "keeps_distribution"}
 
     @classmethod
     def named(cls, options: Mapping[str, Any]) -> Self:

@@ -1,23 +1,31 @@
 """What an output stands for, as far as the operators that made it tell."""
 
+import functools
+import itertools
 import re
 from operator import getitem
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from core_dimorder.graph import (
     dtype,
     is_cast,
     is_convolution,
     is_quantize,
+    is_static,
     name_of,
+    only_moves,
     operand,
     rank,
     reachable,
     tensor_of,
 )
+from lowerbench._upstream import pytree
 from lowerbench.accuracy.outputs import OutputKind
 from lowerbench.inspection.places import locate
 
@@ -31,12 +39,36 @@ _OTHER_HEAD = re.compile("box|regr|proj|embed|pool|feat", re.I)
 
 def output_kinds(program: ExportedProgram) -> list[OutputKind]:
     """One for each flat output."""
-    nodes = {node.name: node for node in program.graph.nodes}
-    return [_kind(nodes.get(name)) for name in program.graph_signature.user_outputs]
+    return [_kind(node) for node in _outputs(program)]
+
+
+def output_origins(program: ExportedProgram) -> list[Tensor | None]:
+    """For each flat output of a static shape, which computed tensor each of its values is from."""
+    numbers = itertools.count()
+
+    def numbered(like: Tensor) -> Tensor:
+        return torch.empty_strided(like.shape, like.stride()).fill_(next(numbers))
+
+    @functools.cache
+    def origins(node: Node) -> Any:
+        data, *rest = node.args or [None]
+        others = pytree.tree_leaves((rest, node.kwargs))
+        if only_moves(node) and not any(isinstance(other, Node) for other in others):
+            return node.target(map_arg(data, origins), *rest, **node.kwargs)  # type: ignore[operator]
+        return pytree.tree_map_only(Tensor, numbered, node.meta["val"])
+
+    is_sized = all(is_static(node) for node in program.graph.nodes if tensor_of(node) is not None)
+    return [origins(n) if n and is_sized else None for n in _outputs(program)]
+
+
+def _outputs(program: ExportedProgram) -> list[Node | None]:
+    """None for an output that is no tensor."""
+    nodes = {node.name: node for node in program.graph.nodes if tensor_of(node) is not None}
+    return [nodes.get(name) for name in program.graph_signature.user_outputs]
 
 
 def _kind(node: Node | None) -> OutputKind:
-    if node is None or tensor_of(node) is None:
+    if node is None:
         return "values"
     if _is_integer(node):
         return "quantities" if _is_rounded_float(node) else "values"

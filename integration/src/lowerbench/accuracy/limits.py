@@ -6,7 +6,7 @@ model rounds, they are narrowed to that.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,9 @@ class Limits:
     ties: float  # The share of labels, such as an argmax, that may differ.
     margin: float = math.inf  # How many times the model's own rounding noise the error may be.
     floor: float = 0.0  # A share that passes, however little noise there is.
+    stray: float = (
+        math.inf
+    )  # With no noise known: how many times the median error a slice's may be.
 
 
 LIMITS = {
@@ -34,6 +37,8 @@ LIMITS = {
     "int8": Limits(largest=0.25, typical=0.25, rounding=0.0, ties=0.1, margin=1.6, floor=5 / 255),
     # Against eager. This only asks that the signal survived quantization.
     "quantized": Limits(largest=math.inf, typical=0.5, rounding=0.0, ties=0.5),
+    # Against eager, for a file whose quantized module is not known.
+    "quantized alone": Limits(largest=math.inf, typical=1 / 3, rounding=0.0, ties=1 / 3, stray=8),
 }
 # Noise that is measured on few values varies from one rounding to the next.
 _DEVIATIONS = 6
@@ -74,19 +79,25 @@ def scale_of(y: Tensor, samples: int = 1) -> Scale:
     return Scale(extent, rms(y - y.mean()))
 
 
+def scaled_parts(y: Tensor, limits: Limits) -> Iterator[tuple[str, Tensor, Scale]]:
+    """The name, the mask and the scale of each part of `y` that is judged alone."""
+    whole = scale_of(y, len(y))
+    for name, mask in own_scale_parts(y):
+        if scale := _scale_of_part(y[mask], len(y), whole, limits):
+            yield name, mask, scale
+
+
 def beyond_limits(x: Tensor, y: Tensor, limits: Limits, noise: Noise | None) -> str:
     """How `x` is too far from `y`, and where; or an empty string. Axis 0 counts the samples."""
     whole = scale_of(y, len(y))
     overall = _beyond(x, y, whole, limits, noise)
-    for name, mask in own_scale_parts(y):
-        if (scale := _scale_of_part(y[mask], len(y), whole, limits)) is None:
-            continue
+    for name, mask, scale in scaled_parts(y, limits):
         fault = _beyond(x[mask], y[mask], scale, limits, noise and noise.select(mask))
         # A part is named only if the rest is right.
         if fault and not (overall and _beyond(x.where(~mask, y), y, whole, limits, noise)):
             return f"{name} {fault}"
     # One run says little about a single slice: a transformer has tokens that amplify rounding.
-    if overall or (noise is not None and noise.is_repeated):
+    if overall or noise is None or noise.is_repeated:
         return _worst_slice(x, y, whole, limits, noise) or overall
     return ""
 
@@ -149,9 +160,7 @@ def _noise_level(noise: Noise, limits: Limits) -> tuple[float, float]:
 
 def _worst_slice(x: Tensor, y: Tensor, whole: Scale, limits: Limits, noise: Noise | None) -> str:
     """Name a wrong channel, row or column, which is too small to move the whole's RMS error."""
-    if noise is None:
-        return ""
-    error, everywhere = x - noise.exact, _noise_level(noise, limits)[0]
+    error = x - (y if noise is None else noise.exact)
     excess = ((x - y).abs() - limits.rounding * y.abs()).clamp(min=0)
     found = []
     for axis in range(1, y.dim()):
@@ -159,13 +168,18 @@ def _worst_slice(x: Tensor, y: Tensor, whole: Scale, limits: Limits, noise: Nois
             continue
         off, near, *levels = (
             slices(values, axis).square().mean(1).sqrt()
-            for values in (error, excess, *noise.errors)
+            for values in (error, excess, *(noise.errors if noise else ()))
         )
-        level = torch.stack(levels).amax(0).clamp(min=everywhere)
-        is_wrong = (off > _SLICE * limits.margin * level) & (near > limits.floor * whole.deviation)
+        if noise is None:
+            usual = off.median().item()
+            is_wrong = (off > limits.stray * usual) & (near > limits.typical * whole.deviation)
+        else:
+            usual = _noise_level(noise, limits)[0]
+            most = _SLICE * limits.margin * torch.stack(levels).amax(0).clamp(min=usual)
+            is_wrong = (off > most) & (near > limits.floor * whole.deviation)
         if is_wrong.any():
             where = name_of(is_wrong.nonzero().flatten().tolist(), axis)
-            amounts = f"{near[is_wrong].max():.3g} (RMS); rounding explains about {everywhere:.3g}"
+            amounts = f"{near[is_wrong].max():.3g} (RMS); rounding explains about {usual:.3g}"
             found.append((near[is_wrong].max().item(), f"{where} is off by {amounts}"))
     # The axis on which the error is most concentrated says most.
     return max(found)[1] if found else ""

@@ -1,11 +1,12 @@
 """Decide whether a program's outputs match a reference."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from lowerbench.accuracy.limits import (
@@ -15,12 +16,13 @@ from lowerbench.accuracy.limits import (
     beyond_limits,
     rms,
     scale_of,
+    scaled_parts,
     unseen_share,
 )
-from lowerbench.accuracy.parts import FEW
+from lowerbench.accuracy.parts import FEW, joined_parts
 from lowerbench.accuracy.rearranged import rearrangement
 from lowerbench.errors import UnverifiableError
-from lowerbench.report.format import Difference
+from lowerbench.report.format import Difference, Part
 from lowerbench.settings import Tolerance
 
 # For each sample, the model's flat outputs.
@@ -51,11 +53,13 @@ def compare(
     rounded: Sequence[Outputs] = (),
     kinds: Sequence[OutputKind] | None = None,
     names: Sequence[str] | None = None,
+    origins: Sequence[Tensor | None] = (),
 ) -> Verdict:
     """Judge every output over all samples. Raises UnverifiableError if there is no output.
 
     `rounded` holds the same model's outputs under other roundings, and narrows the limits. If
-    `expected` is itself rounded, `unquantized` holds the outputs with no rounding.
+    `expected` is itself rounded, `unquantized` holds the outputs with no rounding. `origins` tell
+    the parts of each concatenated output.
     """
     if len(actual[0]) != len(expected[0]):
         return Verdict(Difference(), f"{len(actual[0])} outputs, not {len(expected[0])}")
@@ -71,8 +75,10 @@ def compare(
         if not y.numel():
             continue
         kind = kinds[position] if kinds else "class scores"
-        differences.append(_difference(x, y, like, kind))
-        if tolerance is not None and tolerance != Tolerance():
+        joined = origins[position] if position < len(origins) else None
+        parts = tuple(_parts(x, y, name, joined)) if _is_float(like) else ()
+        differences.append(replace(_difference(x, y, like, kind), parts=parts))
+        if tolerance and tolerance.is_given:
             fault = _beyond_tolerance(x, y, tolerance)
         else:
             narrow = LIMITS[_NARROW_FLOATS.get(like.dtype, "fp32")]
@@ -94,19 +100,11 @@ def compare(
 
 
 def worst(differences: Sequence[Difference]) -> Difference:
-    def pick(choose: Any, field: str) -> Any:
-        values = [getattr(difference, field) for difference in differences]
-        return choose((value for value in values if value is not None), default=None)
-
-    return Difference(
-        max_error=pick(max, "max_error"),
-        sqnr_db=pick(min, "sqnr_db"),
-        top1_agreement=pick(min, "top1_agreement"),
-        max_share=pick(max, "max_share"),
-        rms_share=pick(max, "rms_share"),
-        label_share=pick(max, "label_share"),
-        top1_margin=pick(max, "top1_margin"),
-    )
+    fields: dict[str, Any] = {"parts": sum((one.parts for one in differences), ())}
+    for name in set(Difference.__struct_fields__) - fields.keys():
+        values = (value for one in differences if (value := getattr(one, name)) is not None)
+        fields[name] = (min if name in ("sqnr_db", "top1_agreement") else max)(values, default=None)
+    return Difference(**fields)
 
 
 def _difference(x: Tensor, y: Tensor, like: Tensor, kind: OutputKind) -> Difference:
@@ -128,6 +126,17 @@ def _difference(x: Tensor, y: Tensor, like: Tensor, kind: OutputKind) -> Differe
         max_share=_finite(largest / scale.extent) if has_shares else None,
         rms_share=_finite(rms(x - y) / scale.deviation) if has_shares else None,
     )
+
+
+def _parts(x: Tensor, y: Tensor, name: str, origins: Tensor | None) -> Iterator[Part]:
+    """Those that were concatenated, or else those that have a scale of their own."""
+    masks = dict(joined_parts(origins, y)) if origins is not None else {}
+    masks = masks or {where: mask for where, mask, _ in scaled_parts(y, LIMITS["quantized"])}
+    for where, mask in masks.items():
+        # A constant has no signal.
+        if y[mask].min() < y[mask].max():
+            largest, sqnr = (x - y)[mask].abs().max().item(), _sqnr(x[mask], y[mask])
+            yield Part(name=f"{name} {where}", max_error=_finite(largest), sqnr_db=_finite(sqnr))
 
 
 def _column(outputs: Outputs, position: int) -> list[Tensor]:

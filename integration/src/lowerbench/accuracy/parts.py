@@ -1,4 +1,4 @@
-"""Find the parts of an output that have a scale of their own, such as scores beside boxes."""
+"""The parts of an output, such as scores beside boxes: by their scale, or by what was joined."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +13,8 @@ _STEP = 4
 FEW = 8
 _BINS = 20
 _LONGEST_LIST = 4
+# More tensors than this are the steps of a sequence, or the tiles of an image.
+_MOST_JOINED = 16
 
 
 class Part(NamedTuple):
@@ -28,6 +30,24 @@ def own_scale_parts(samples: Tensor) -> Iterator[Part]:
     for axis in range(1, samples.dim()):
         if samples.shape[axis] > 1:
             yield from _small_slices(samples, axis)
+
+
+def joined_parts(origins: Tensor, samples: Tensor) -> Iterator[Part]:
+    """`origins` has the shape of one sample, and numbers the tensor that each value came from."""
+    if (
+        origins.shape != samples.shape[1:]
+        or not 1 < len(numbers := origins.unique()) <= _MOST_JOINED
+    ):
+        return
+    for position, number in enumerate(numbers):
+        mask = (origins == number).expand_as(samples)
+        rows = (slices(mask, axis) for axis in range(1, mask.dim()))
+        names = (
+            name_of(row[:, 0].nonzero().flatten().tolist(), axis)
+            for axis, row in enumerate(rows, 1)
+            if (row == row[:, :1]).all()
+        )
+        yield Part(next(names, f"in part {position}"), mask)
 
 
 def slices(values: Tensor, axis: int) -> Tensor:

@@ -64,16 +64,8 @@ def _rounding(quantized: GraphModule, factor: float | None) -> GraphModule:
     return GraphModule(quantized, graph)
 
 
-def _quantize(
-    factor: float | None,
-    x: Tensor,
-    scale: Any,
-    zero_point: Any,
-    low: int,
-    high: int,
-    *_: Any,
-    **__: Any,
-) -> Tensor:
+def _quantize(factor: float | None, x: Tensor, *qparams: Any, **_: Any) -> Tensor:
+    scale, zero_point, low, high, *_rest = qparams
     steps = x / scale
     if factor is not None:
         steps = (steps / factor).round() * factor

@@ -10,12 +10,13 @@ import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 from torch.fx import GraphModule
 
 from lowerbench.accuracy import rounding
-from lowerbench.accuracy.kinds import output_kinds
+from lowerbench.accuracy.kinds import output_kinds, output_origins
 from lowerbench.accuracy.outputs import OutputKind, Outputs, Verdict, compare, worst
 from lowerbench.errors import UnverifiableError, root_cause
 from lowerbench.models.model import Call, Observed, observe
@@ -85,13 +86,15 @@ def judge(
         rounded = []
         if precision == "fp16" and is_emulated:
             rounded = rounding.in_half(subject.program.module(check_guards=False), calls)
+        limits = "quantized alone" if precision == "int8" else precision
         near = eager = _compare_calls(
-            subject, actual, subject.eager, precision, tolerance, None, rounded
+            subject, actual, subject.eager, limits, tolerance, None, rounded
         )
         faults = [("eager", "", near.fault)]
     else:
         exact, others = rounding.in_int8(quantized.module, quantized.calls)
-        near = _compare_calls(subject, actual, quantized.observed, "int8", tolerance, exact, others)
+        expected = _allowing_eager(subject, actual, quantized.observed)
+        near = _compare_calls(subject, actual, expected, "int8", tolerance, exact, others)
         faults = [("quantized module", "against the quantized module, ", near.fault)]
         eager = Verdict(Difference(), "")
         if not subject.is_quantized:
@@ -102,11 +105,13 @@ def judge(
                     ("quantization", "the quantizer changes the model: ", quantized.rewrite_fault),
                 ]
     faults.insert(0, ("export", "the exported program differs from eager: ", export_fault))
-    failures = (
+    failures = [
         Failure(stage="compare", cause=opening + fault, origin=origin)
         for origin, opening, fault in faults
         if fault
-    )
+    ]
+    if subject.is_constant and not failures:
+        raise UnverifiableError("no output depends on the inputs, so nothing was compared")
     plain = len(calls) - subject.resized
     calibrated = {id(call) for call in subject.calibrating}
     is_calibrated = quantized is not None and not subject.is_quantized
@@ -120,7 +125,28 @@ def judge(
         held_out=sum(id(c) not in calibrated for c in calls[:plain]) if is_calibrated else None,
         other_sizes=tuple(tuple(tuple(x.shape) for x in call.tensors()) for call in calls[plain:]),
         unseen_share=near.unseen,
-    ), next(failures, None)
+    ), next(iter(failures), None)
+
+
+def _allowing_eager(
+    subject: Subject, actual: Sequence[Observed], quantized: Sequence[Observed]
+) -> list[Observed]:
+    """The quantized module's results, with eager's wherever the program gives that very integer.
+
+    The module dequantizes a rounded 3 to 2.99, and its cast then truncates that.
+    """
+
+    def allowed(kind: OutputKind, got: Any, eager: Any, own: Any) -> Any:
+        is_alike = kind == "quantities" and got.shape == eager.shape == own.shape
+        return eager.where(got == eager, own) if is_alike else own
+
+    kinds = output_kinds(subject.program)
+    return [
+        own._replace(outputs=list(map(allowed, kinds, got.outputs, eager.outputs, own.outputs)))
+        if len(got.outputs) == len(kinds)
+        else own
+        for got, eager, own in zip(actual, subject.eager, quantized, strict=True)
+    ]
 
 
 def against_stock(stock: Result, fixed: Result) -> Result:
@@ -160,6 +186,7 @@ def _compare_calls(
     written = sorted({position for seen in (*actual, *expected) for position in seen.written})
     names = [f"output {n}" for n in range(outputs)] + [f"written input {n}" for n in written]
     kinds: list[OutputKind] = output_kinds(subject.program)
+    origins = output_origins(subject.program)
     kinds += ["values" for _ in names[len(kinds) :]]
 
     def rows(run: Sequence[Observed], group: slice) -> Outputs:
@@ -178,6 +205,7 @@ def _compare_calls(
             [rows(run, group) for run in rounded],
             kinds,
             names,
+            origins if group.start is None else (),
         )
 
     plain = len(calls) - subject.resized

@@ -11,17 +11,13 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from lowerbench.cli import compare, reduce, run, schema, show, targets
+from lowerbench.cli import check, compare, reduce, run, schema, show, targets
 from lowerbench.cli.status import BAD_INPUT, FAILED, INTERRUPTED, OK, complain
 from lowerbench.errors import BadInputError
 
 _COMMANDS = {
-    "run": run,
-    "reduce": reduce,
-    "show": show,
-    "compare": compare,
-    "targets": targets,
-    "schema": schema,
+    module.__name__.rpartition(".")[2]: module
+    for module in (run, check, reduce, show, compare, targets, schema)
 }
 
 
@@ -50,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = build_parser()
     options, rest = parser.parse_known_args(arguments, argparse.Namespace(arguments=arguments))
     # argparse takes only the first run of positional arguments.
-    if options.command == "run" and not any(word.startswith("-") for word in rest):
+    if hasattr(options, "models") and not any(word.startswith("-") for word in rest):
         options.models += rest
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

@@ -5,9 +5,6 @@ import math
 import re
 from collections.abc import Callable
 
-from lowerbench.errors import BadInputError
-from lowerbench.settings import parse_size
-
 
 def number(text: str) -> float:
     try:
@@ -30,13 +27,10 @@ def positive(text: str) -> float:
     return value
 
 
-def count(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
-        return int(text)
-
-    return parse
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
 
 
 def share(text: str) -> float:
@@ -44,13 +38,6 @@ def share(text: str) -> float:
     if value > 100:
         raise argparse.ArgumentTypeError(f"{text} is above 100%")
     return value / 100 if text.endswith("%") or value > 1 else value
-
-
-def size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except BadInputError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def shape(text: str) -> tuple[int, ...]:

@@ -6,10 +6,12 @@ from pathlib import Path
 from lowerbench import targets
 from lowerbench.cli import arguments
 from lowerbench.cli.option_types import positive
-from lowerbench.cli.status import FAILED, INTERRUPTED, OK, complain
+from lowerbench.cli.status import exit_status
 from lowerbench.errors import BadInputError, printable
 from lowerbench.models import sources
+from lowerbench.reduction import launch
 from lowerbench.reduction.outcome import Outcome, Request
+from lowerbench.runs.session import Session, stopping_once
 from lowerbench.settings import Settings
 
 HELP = "find the operator behind a failure, and write the smallest case that shows it"
@@ -26,54 +28,27 @@ def add_arguments(reduce: ArgumentParser) -> None:
     add = reduce.add_argument
     add("model", metavar="MODEL")
     add("-t", "--target", action="append", required=True, metavar="T", help="one target")
-    add(
-        "--variant",
-        type=str.lower,
-        choices=("stock", "fixed"),
-        default="fixed",
-        help="stock ExecuTorch, or with lowerkit's fixes (default: %(default)s)",
-    )
-    add(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("lowerbench-case"),
-        metavar="DIR",
-        help="where case.py and the logs go (default: %(default)s)",
-    )
-    add(
-        "--timeout",
-        type=positive,
-        metavar="SECONDS",
-        help="stop after this long, and keep the smallest case so far",
-    )
-    add(
-        "--lowering-timeout",
-        type=positive,
-        default=Settings().timeout,
-        metavar="SECONDS",
-        help="a lowering that takes longer counts as a hang (default: %(default)g)",
-    )
-    arguments.add_lowering_options(reduce)
+    text = "stock ExecuTorch, or with lowerkit's fixes (default: fixed)"
+    add("--variant", type=str.lower, choices=("stock", "fixed"), default="fixed", help=text)
+    arguments.add_output(reduce, "lowerbench-case", "case.py and the logs")
+    text = "stop after this long, and keep the smallest case so far"
+    add("--timeout", type=positive, metavar="SECONDS", help=text)
+    text = f"a lowering that takes longer counts as a hang (default: {Settings.timeout:g})"
+    add("--lowering-timeout", type=positive, metavar="SECONDS", help=text)
+    arguments.add_model_options(reduce)
+    arguments.add_target_options(reduce)
 
 
 def execute(options: Namespace) -> int:
-    chosen = targets.select(options.target)
-    if len(chosen) != 1:
-        raise BadInputError(f"reduce takes one target, and was given {len(chosen)}.")
     settings = Settings.named(vars(options) | {"timeout": options.lowering_timeout})
+    if len(chosen := targets.select(options.target, settings)) != 1:
+        raise BadInputError(f"reduce takes one target, and was given {len(chosen)}.")
     request = Request(sources.parse(options.model), chosen[0], options.variant, settings)
-
-    from lowerbench.reduction import launch
-
-    ending = launch.run(request, options.output, options.timeout)
-    if ending.outcome:
-        _show(request, ending.outcome, options.output)
-    if ending.stopped:
-        complain(f"stopped: {ending.stopped}")
-    if ending.interrupted:
-        return INTERRUPTED
-    return OK if ending.outcome and ending.outcome.is_answer else FAILED
+    with stopping_once():
+        outcome = launch.run(session := Session(), request, options.output, options.timeout)
+    if outcome:
+        _show(request, outcome, options.output)
+    return exit_status(session, bool(outcome and outcome.is_answer))
 
 
 def _show(request: Request, outcome: Outcome, folder: Path) -> None:

@@ -1,13 +1,13 @@
 """`lowerbench run`."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from lowerbench.cli import arguments
-from lowerbench.cli.option_types import count, positive
-from lowerbench.cli.status import BAD_INPUT, FAILED, INTERRUPTED, OK, complain
-from lowerbench.runs.jobs import make_jobs
-from lowerbench.settings import MOST_JOBS, MOST_THREADS, Settings
+from lowerbench.cli.option_types import count
+from lowerbench.cli.status import complain, exit_status
+from lowerbench.runs.jobs import Check, Job, make_jobs
+from lowerbench.runs.session import Session, stopping_once
+from lowerbench.settings import MOST_JOBS, Settings
 
 HELP = "lower models with stock ExecuTorch and with the fixes, and check both"
 _MODELS = """\
@@ -27,76 +27,35 @@ Exit status: 0 if every fixed variant is ok, 1 if one is not or misses a thresho
 
 def add_arguments(run: ArgumentParser) -> None:
     run.epilog = _MODELS
-    default = Settings()
-    run.add_argument("models", nargs="*", metavar="MODEL", help="see below")
-    run.add_argument(
-        "-t",
-        "--target",
-        action="append",
-        default=[],
-        metavar="T",
-        help="repeatable, or `all` (default: xnnpack, coreml and ethos-u55, if installed)",
-    )
-    run.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("lowerbench-out"),
-        metavar="DIR",
-        help="where the programs, logs and reports go (default: %(default)s)",
-    )
-    arguments.add_verdict_options(run)
-    arguments.add_lowering_options(run)
-
-    add = run.add_argument_group("execution").add_argument
-    add(
-        "-j",
-        "--jobs",
-        type=count(1),
-        default=default.jobs,
-        metavar="N",
-        help=f"lowerings at once (at most {MOST_JOBS})",
-    )
-    add(
-        "--timeout",
-        type=positive,
-        default=default.timeout,
-        metavar="SECONDS",
-        help="for each export and each lowering (default: %(default)g)",
-    )
-    add(
-        "--threads",
-        type=count(1),
-        default=default.threads,
-        metavar="N",
-        help=f"when timing (at most {MOST_THREADS})",
-    )
-    add("--no-latency", dest="latency", action="store_false", help="time nothing")
+    add = run.add_argument
+    add("models", nargs="*", metavar="MODEL", help="see below")
+    text = "repeatable, or `all` (default: xnnpack, coreml and ethos-u55, if installed)"
+    add("-t", "--target", action="append", default=[], metavar="T", help=text)
     add("--no-stock", dest="stock", action="store_false", help="lower the fixed variant only")
+    add("-j", "--jobs", type=count, metavar="N", help=f"lowerings at once (at most {MOST_JOBS})")
+    arguments.add_output(run, "lowerbench-out", "the programs, logs and reports")
+    arguments.add_verdict_options(run)
+    arguments.add_model_options(run)
+    arguments.add_target_options(run)
+    arguments.add_execution_options(run)
 
 
 def execute(options: Namespace) -> int:
     settings = Settings.named(vars(options))
-    jobs, missing = make_jobs(options.models, options.target, options.channels_last)
-    for entry in missing:
-        complain(f"skipping a default target: {entry.why_not}")
+    jobs, skipped = make_jobs(options.models, options.target, settings)
+    for line in skipped:
+        complain(line)
+    return record_and_show(options, jobs, settings)
 
+
+def record_and_show(options: Namespace, request: list[Job] | Check, settings: Settings) -> int:
     from lowerbench.report import terminal
-    from lowerbench.runs import recorder
+    from lowerbench.runs.recorder import record
 
-    with recorder.stopping_once():
-        outcome = recorder.record(jobs, settings, options.output, options.arguments, recorder.say)
-    report = outcome.report
+    with stopping_once():
+        report = record(session := Session(), request, settings, options.output, options.arguments)
     if report.results:
         terminal.show(
             [report], report.misses, settings.thresholds, options.output, verbose=options.verbose
         )
-    for rejection in dict.fromkeys(outcome.rejections):
-        complain(f"error: {rejection}")
-    if outcome.stopped:
-        complain(f"stopped after {len(report.results)} results: {outcome.stopped}")
-    if outcome.interrupted:
-        return INTERRUPTED
-    if outcome.rejections:
-        return BAD_INPUT
-    return OK if report.ok and not outcome.stopped else FAILED
+    return exit_status(session, report.ok)

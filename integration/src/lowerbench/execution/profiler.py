@@ -13,9 +13,11 @@ from msgspec.structs import replace
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from core_dimorder.graph import all_nodes, name_of, operator_of
+from core_dimorder.graph import all_nodes, operator_of
 from lowerbench._upstream import schema_name
-from lowerbench.inspection.costs import timed_at
+from lowerbench.inspection.costs import placed
+from lowerbench.inspection.places import locate
+from lowerbench.inspection.pte import Pte
 from lowerbench.report.format import Timed
 
 _RUNS = 5
@@ -65,17 +67,27 @@ def sites(program: ExportedProgram) -> dict[int, Site]:
         if node.target is executorch_call_delegate:
             lowered = getattr(node.graph.owning_module, str(node.all_input_nodes[0].target))
             inside = filter(operator_of, lowered.original_module.graph.nodes)
-            step = Timed(operator=lowered.backend_id, ms=0.0, delegated=True)
+            step = _kernel(lowered.backend_id, True)
             found[node.meta["debug_handle"]] = Site(step, [_step(n, True) for n in inside])
         elif operator_of(node) and "debug_handle" in node.meta:
             found[node.meta["debug_handle"]] = Site(_step(node, False))
     return found
 
 
-def profile(pte: bytes, arguments: Sequence[Any], places: Mapping[int, Site]) -> list[Timed]:
+def file_sites(pte: Pte) -> dict[int, Site]:
+    """A file has names, and no places."""
+    found = {position: Site(_kernel(call.name)) for position, call in pte.kernel_calls.items()}
+    for position, call in pte.delegate_calls.items():
+        found[position] = Site(_kernel(call.backend, True))
+    return found
+
+
+def profile(
+    pte: bytes, name: str, arguments: Sequence[Any], places: Mapping[int, Site]
+) -> list[Timed]:
     """The median time of each step, in the order of execution; none if the runtime cannot tell."""
     program = Runtime.get().load_program(pte, enable_etdump=True, debug_buffer_size=0)
-    method = program.load_method("forward")
+    method = program.load_method(name)
     for _ in range(_RUNS):
         method.execute(arguments)
     with tempfile.TemporaryDirectory() as folder:
@@ -92,8 +104,12 @@ def profile(pte: bytes, arguments: Sequence[Any], places: Mapping[int, Site]) ->
 
 
 def _step(node: Node, delegated: bool) -> Timed:
-    name = schema_name(node).replace("::", ".")
-    return timed_at(node, name, 0.0, delegated, name_of(node) in _MOVING_KERNELS)
+    return placed(_kernel(schema_name(node), delegated), locate(node))
+
+
+def _kernel(name: str, delegated: bool = False) -> Timed:
+    moves = name.partition("::")[2] in _MOVING_KERNELS
+    return Timed(operator=name.replace("::", "."), ms=0.0, delegated=delegated, moves_data=moves)
 
 
 def _steps(events: Sequence[Any], places: Mapping[int, Site]) -> Iterator[Timed]:
@@ -123,7 +139,5 @@ def _placed(events: Sequence[tuple[str, float]], inside: Sequence[Timed]) -> lis
         origins = [one for one in inside if one.operator.rpartition(".")[2] in names]
         if len(positions) == len(origins):
             for n, origin in zip(positions, origins, strict=True):
-                steps[n] = replace(
-                    steps[n], module=origin.module, file=origin.file, line=origin.line
-                )
+                steps[n] = placed(steps[n], origin)
     return steps

@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module, metadata
 from typing import Any, TypeVar
@@ -15,8 +15,9 @@ from packaging.version import Version
 from torch import Tensor
 
 from lowerbench._upstream import set_runtime_threads
-from lowerbench.errors import NativeError
+from lowerbench.errors import NativeError, UnverifiableError
 from lowerbench.execution.dim_orders import from_memory, is_laid_out, memory_of, usual_order
+from lowerbench.inspection.pte import Pte
 
 # This registers the quantized kernels, and must follow the import of the runtime. If their library
 # is what loads XNNPACK, some of XNNPACK's symbols bind to torch's and it runs several times slower.
@@ -26,16 +27,18 @@ T = TypeVar("T")
 
 # From 1.6, the binding converts an input to the declared dim order. Before, it copies the bytes.
 _BINDING_CONVERTS = Version(metadata.version("executorch")).release >= (1, 6)
+# ExecuTorch's own libraries of kernels that an app links, and this runtime does not.
+_OTHER_LIBRARY = re.compile(r"(llama|torchao|cadence|cortex_m)::(?!(de)?quantize_per_tensor)")
 
 
 class Method:
-    """The loaded `forward` method of a `.pte`."""
+    """A loaded method of a `.pte`."""
 
-    def __init__(self, pte: bytes, threads: int) -> None:
+    def __init__(self, pte: bytes, name: str, threads: int) -> None:
         set_runtime_threads(threads)
         with _native_errors():
             self._program = Runtime.get().load_program(pte)
-            self._method = self._program.load_method("forward")
+            self._method = self._program.load_method(name)
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         with _native_errors():
@@ -52,18 +55,32 @@ def _native_errors() -> Iterator[None]:
         raise NativeError(f"error {code[0]}" if code else "") from error
 
 
-def bind(plan: schema.ExecutionPlan, inputs: Sequence[Any]) -> list[Any]:
+def require_parts(pte: Pte, emulated: Collection[int]) -> None:
+    """Raise if the method needs what an app would bring: weights, kernels or a backend."""
+    held = pte.file.named_data.pte_data if pte.file.named_data else {}
+    keys = {x.get("named_key") for graph in pte.xnnpack_graphs for x in graph["constant_data"]}
+    extras = filter(None, (getattr(x.val, "extra_tensor_info", None) for x in pte.plan.values))
+    if keys - {*held, "", None} or any(extra.location for extra in extras):
+        raise UnverifiableError("its weights are in a .ptd file, which lowerbench does not load")
+    for operator in pte.plan.operators:
+        if _OTHER_LIBRARY.match(operator.name):
+            raise UnverifiableError(f"this machine's runtime does not link {operator.name}")
+    for position, call in pte.delegate_calls.items():
+        if not (position in emulated or Runtime.get().backend_registry.is_available(call.backend)):
+            raise UnverifiableError(f"this machine's runtime has no {call.backend}")
+
+
+def bind(declared: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
     """Arguments that put the caller's own bytes in each input, whatever the program declares.
 
     C++ converts nothing. Only a tensor with unusual strides, which no caller can hand over as it
     is, is first laid out as declared.
     """
     arguments = []
-    for index, given in zip(plan.inputs, inputs, strict=True):
+    for value, given in zip(declared, inputs, strict=True):
         if isinstance(given, Tensor):
-            declared = plan.values[index].val.dim_order
-            memory = memory_of(given, usual_order(given) or declared)
-            given = as_argument(memory, given.shape, declared)
+            memory = memory_of(given, usual_order(given) or value.dim_order)
+            given = as_argument(memory, given.shape, value.dim_order)
         arguments.append(given)
     return arguments
 
@@ -94,8 +111,8 @@ def away_from_forks(function: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(function, *arguments).result()
 
 
-def execute(pte: bytes, threads: int, calls: Sequence[Sequence[Any]]) -> list[list[Any]]:
-    method = Method(pte, threads)
+def execute(pte: bytes, name: str, threads: int, calls: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    method = Method(pte, name, threads)
     outputs = []
     for arguments in calls:
         try:

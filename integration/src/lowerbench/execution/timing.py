@@ -25,6 +25,7 @@ class Workload(NamedTuple):
     """What a trial saves, with `torch.save`, so that its program can be timed later."""
 
     pte: Path
+    method: str
     arguments: Sequence[Any]
     sites: Mapping[int, Site]
     layers: Sequence[str]
@@ -35,8 +36,9 @@ def measure(
 ) -> list[Result]:
     """The `results` with their times. Those that are one program share one saved workload."""
     loaded: list[Workload] = [torch.load(saved, weights_only=False) for saved in workloads]
-    times = _time_in_turn([(Method(w.pte.read_bytes(), threads), w.arguments) for w in loaded])
-    profiles = [profile(work.pte.read_bytes(), work.arguments, work.sites) for work in loaded]
+    calls = [(Method(w.pte.read_bytes(), w.method, threads), w.arguments) for w in loaded]
+    times = _time_in_turn(calls)
+    profiles = [profile(w.pte.read_bytes(), w.method, w.arguments, w.sites) for w in loaded]
     measured = itertools.cycle(zip(times, profiles, strict=True))
     timed = []
     for result, (taken, steps) in zip(results, measured, strict=False):

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 from torch.export import ExportedProgram
-from torch.fx import Node
 
+from core_dimorder import Finding
 from lowerbench.inspection.macs import macs
 from lowerbench.inspection.places import locate
 from lowerbench.report.format import Delegation, Fallback, Profile, Result, Timed
@@ -23,20 +23,8 @@ _NOWHERE = ("", "", None)
 _LAYER = re.compile(r"conv(olution|\dd)|fully ?connected|\.linear|mm$|mat.*mul", re.I)
 
 
-def timed_at(
-    node: Node, operator: str, ms: float, delegated: bool, moves: bool, cycles: int | None = None
-) -> Timed:
-    place = locate(node)
-    return Timed(
-        operator=operator,
-        ms=ms,
-        module=place.module,
-        file=place.file,
-        line=place.line,
-        delegated=delegated,
-        moves_data=moves,
-        cycles=cycles,
-    )
+def placed(step: Timed, place: Finding | Timed) -> Timed:
+    return replace(step, module=place.module, file=place.file, line=place.line)
 
 
 def layer_modules(program: ExportedProgram) -> list[str]:

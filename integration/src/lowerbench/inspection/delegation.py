@@ -2,9 +2,9 @@
 
 import itertools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from executorch.exir import memory
@@ -17,10 +17,10 @@ from core_dimorder.graph import is_dequantize, is_quantize, operand, reachable
 from lowerbench._upstream import schema_name
 from lowerbench.inspection.macs import macs, nbytes, tensors
 from lowerbench.inspection.places import locate
+from lowerbench.inspection.pte import Pte
+from lowerbench.inspection.reasons import REASON
+from lowerbench.inspection.signature import BUILT_IN
 from lowerbench.report.format import Delegation, Fallback, Stretch
-
-# The key in `node.meta` under which a target leaves its partitioner's reason.
-REASON = "lowerbench_rejection"
 
 
 class _Cause(NamedTuple):
@@ -73,6 +73,21 @@ def describe(program: ExportedProgram, findings: Sequence[Finding], backend: boo
     )
 
 
+def describe_file(pte: Pte) -> Delegation:
+    """A file does not tell how many operators a delegate stands for, nor why others stay out."""
+    backends = tuple(call.backend for call in pte.delegate_calls.values())
+    names = (name for name, _ in pte.kernel_calls.values() if not name.startswith(BUILT_IN))
+    counts = Counter(name.replace("::", ".") for name in names if "quantize_per_" not in name)
+    fallbacks = (Fallback(operator=name, reason="", count=n) for name, n in counts.most_common())
+    return Delegation(
+        delegates=len(backends),
+        operators=counts.total(),
+        delegated_operators=0,
+        fallbacks=tuple(fallbacks) if backends else (),
+        backends=backends,
+    )
+
+
 def _walk(module: GraphModule) -> Iterator[Node]:
     """Every node, with the branches of control flow in place."""
     for node in module.graph.nodes:
@@ -81,14 +96,12 @@ def _walk(module: GraphModule) -> Iterator[Node]:
             yield from _walk(branch)
 
 
-def _attribute(node: Node) -> object:
+def _attribute(node: Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
-def _delegated(call: Node) -> ExportedProgram:
-    lowered = _attribute(call.all_input_nodes[0])
-    program: ExportedProgram = lowered.original_module  # type: ignore[attr-defined]
-    return program
+def _delegated(call: Node) -> Any:
+    return _attribute(call.all_input_nodes[0]).original_module
 
 
 def _delegated_operators(call: Node) -> list[Node]:
@@ -131,19 +144,21 @@ def _varying(program: ExportedProgram) -> set[Node]:
 def _cause(node: Node, findings: Sequence[Finding], is_constant: bool) -> _Cause:
     place = locate(node)
     name = "aten.view_copy" if node.target is memory.view else schema_name(node).replace("::", ".")
-    ours = (
-        finding.reason
+    here = [
+        finding
         for finding in findings
-        if finding.kind == "refused"
-        and finding.operator.startswith(f"{name}.")
+        if finding.kind in ("refused", "notice")
         and (finding.module, finding.file, finding.line) == (place.module, place.file, place.line)
+    ]
+    reasons = (
+        *(f.reason for f in here if f.kind == "refused" and f.operator.startswith(f"{name}.")),
+        node.meta.get(REASON),
+        "a layout or type copy, which runs outside the delegate" * name.startswith("dim_order_ops"),
+        "it writes back state or an input, which only the CPU can" * (name == "aten.copy_"),
+        # The node may be one of the pieces of an operator that was kept off the delegate.
+        *(f.reason for f in here if f.file or f.module or f.operator.startswith(f"{name}.")),
     )
-    otherwise = (
-        "a layout or type copy, which runs outside the delegate"
-        if name.startswith("dim_order_ops.")
-        else "the partitioner gave no reason"
-    )
-    reason = next(ours, "") or node.meta.get(REASON) or otherwise
+    reason = next(filter(None, reasons), "the partitioner gave no reason")
     if is_constant:
         reason = f"it computes only constants, which the model could hold in a buffer; {reason}"
     return _Cause(name, reason, place.file, place.line)

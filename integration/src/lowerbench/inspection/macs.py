@@ -52,10 +52,6 @@ def nbytes(node: Node) -> int:
     return sum(math.prod(_shape(x)) * x.dtype.itemsize for x in tensors(node))
 
 
-def is_dynamic(node: Node) -> bool:
-    return any(isinstance(size, torch.SymInt) for x in tensors(node) for size in x.shape)
-
-
 def _shape(tensor: torch.Tensor) -> Shape:
     sizes: list[Any] = list(tensor.shape)
     # A size that depends on data has no example value.

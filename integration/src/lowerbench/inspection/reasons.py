@@ -9,6 +9,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from core_dimorder.graph import operator_of
 
+# The key in `node.meta` under which a target leaves its partitioner's reason.
+REASON = "lowerbench_rejection"
 _XNNPACK_FLOATS = (torch.float32, torch.float16)
 # XNNPACK's partitioner says this for five different things.
 _INVALID_DTYPE = "invalid dtype"
@@ -25,15 +27,15 @@ _JARGON = {
 }
 
 
-def plain(node: Node, said: str) -> str:
-    """One line, with the operator's name where the partitioner printed its whole schema."""
+def attach(node: Node, said: str) -> None:
+    """Leave one line on `node`, with the operator's name where the partitioner printed a schema."""
     for mention in (node, *node.all_input_nodes, *node.users):
         if (operator := operator_of(mention)) is not None:
             said = said.replace(str(mention.target), str(operator))
     said = " ".join(said.split()).rstrip(".")
     for jargon, words in _JARGON.items():
         said = said.replace(jargon, words)
-    return said
+    node.meta[REASON] = said
 
 
 def xnnpack_reason(node: Node, taken: Collection[str], said: str = "") -> str:

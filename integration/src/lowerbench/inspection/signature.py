@@ -3,49 +3,31 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from executorch.exir import ExecutorchProgramManager, schema
+from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
-from torch.export.graph_signature import OutputKind
 
 from core_dimorder.graph import QParams
+from lowerbench.inspection.pte import Pte
 from lowerbench.report.format import Port, Signature
 
 # The runtime registers these by itself, so selective build must not be asked for them.
-_BUILT_IN = "executorch_prim::"
-
-
-def written_inputs(lowered: ExecutorchProgramManager) -> list[int]:
-    """The positions of the inputs that the program changes. They come first among its outputs."""
-    signature = lowered.exported_program().graph_signature
-    return [
-        signature.user_inputs.index(spec.target)
-        for spec in signature.output_specs
-        if spec.kind == OutputKind.USER_INPUT_MUTATION
-    ]
+BUILT_IN = "executorch_prim::"
 
 
 def describe(
-    lowered: ExecutorchProgramManager, given: Mapping[int, QParams], taken: Mapping[int, QParams]
+    pte: Pte, names: Sequence[str], given: Mapping[int, QParams], taken: Mapping[int, QParams]
 ) -> Signature:
-    """`given` and `taken` are the quantized inputs and outputs of the model, by position."""
-    plan = lowered.executorch_program.execution_plan[0]
-    inputs = [str(name) for name in lowered.exported_program().graph_signature.user_inputs]
-    written = [f"written {inputs[position]}" for position in written_inputs(lowered)]
-    outputs = [f"output {n}" for n in range(len(plan.outputs) - len(written))]
-    taken = {len(written) + position: qparams for position, qparams in taken.items()}
-
-    def ports(indices: Sequence[int], names: Sequence[str], known: Mapping[int, QParams]) -> Any:
-        values = (plan.values[index].val for index in indices)
-        return tuple(map(_port, names, values, map(known.get, range(len(names)))))
-
+    """`names` are the inputs'. `given` and `taken` are the quantized inputs and outputs."""
+    written = [_port(f"written {names[n]}", pte.inputs[n], None) for n in pte.written_inputs]
+    outputs = [_port(f"output {n}", value, taken.get(n)) for n, value in enumerate(pte.outputs)]
     kernels = {
         f"{operator.name}.{operator.overload}".rstrip(".")
-        for operator in plan.operators
-        if not operator.name.startswith(_BUILT_IN)
+        for operator in pte.plan.operators
+        if not operator.name.startswith(BUILT_IN)
     }
     return Signature(
-        inputs=ports(plan.inputs, inputs, given),
-        outputs=ports(plan.outputs, [*written, *outputs], taken),
+        inputs=tuple(_port(names[n], value, given.get(n)) for n, value in enumerate(pte.inputs)),
+        outputs=(*written, *outputs),
         kernels=tuple(sorted(kernels)),
     )
 

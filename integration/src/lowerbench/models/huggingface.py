@@ -47,11 +47,11 @@ def find(name: str, settings: Settings) -> Path:
     except HFValidationError:
         raise BadInputError(f"{name} is neither a folder nor a name like OWNER/MODEL.") from None
     if not settings.pretrained:
-        if (cached := download.cached_hub_model(name)) is None:
+        if (cached := download.cached(name, "config.json")) is None:
             raise BadInputError(
                 f"{name} is not on this machine, and --no-pretrained downloads nothing."
             )
-        return cached
+        return cached.parent
     try:
         return download.hub_model(name, _PATIENCE_SECONDS)
     except download.DownloadError as error:
@@ -70,10 +70,8 @@ def load(name: str, settings: Settings) -> Model:
     if preprocess is None:
         size = getattr(config, "image_size", None) or _SIDE
         sides = (size, size) if isinstance(size, int) else size
-        example, normalization = (
-            torch.zeros(1, getattr(config, "num_channels", 3), *sides),
-            IMAGENET,
-        )
+        example = torch.zeros(1, getattr(config, "num_channels", 3), *sides)
+        normalization = IMAGENET
         notes.append("It has no preprocessor_config.json, so it gets ImageNet's normalization.")
     else:
         example, normalization = _probe(preprocess)

@@ -110,11 +110,15 @@ def call_once(module: nn.Module, call: Call) -> Observed:
 
 
 @contextlib.contextmanager
-def restoring_buffers(module: nn.Module) -> Iterator[None]:
-    """Undo what a model with state does to itself, so that every run starts from the same one."""
+def restoring_buffers(module: nn.Module, but: Any = ()) -> Iterator[None]:
+    """Undo what a model with state does to itself, so that every run starts from the same one.
+
+    Modules of the types `but` keep what they learn.
+    """
     saved = [
         (owner, name, buffer, buffer.clone())
         for owner in module.modules()
+        if not isinstance(owner, but)
         for name, buffer in owner.named_buffers(recurse=False)
     ]
     try:

@@ -1,6 +1,7 @@
 """The inputs that a model is compared on, and the others that it is calibrated on."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,7 +58,7 @@ def _chosen_images(settings: Settings) -> list[Path]:
 def make_samples(model: Model, settings: Settings) -> Samples:
     image = next((x for x in model.example.tensors() if photos.channel_axis(x) is not None), None)
     if not settings.images and model.normalization is None:
-        return _around_example(model, image, settings.samples)
+        return _around_example(model, image, settings)
     if image is None:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in model.example.tensors())
         raise BadInputError(f"no input can hold an image with 1 or 3 channels: {shapes}.")
@@ -92,12 +93,13 @@ def make_samples(model: Model, settings: Settings) -> Samples:
     return Samples([*held_out, *calibrating][: settings.samples], calibrating)
 
 
-def _around_example(model: Model, image: Tensor | None, count: int) -> Samples:
+def _around_example(model: Model, image: Tensor | None, settings: Settings) -> Samples:
     """The example is the one input that is known to be real, so it calibrates and is compared."""
-    example, variations = model.example, []
+    example, variations, count = model.example, [], settings.samples
+    vary = partial(_vary, example, image, settings.keeps_distribution)
     for number in range(count - 1 + _CALIBRATING_VARIATIONS):
         # Shuffled integers may leave the model's domain where shuffled floats do not.
-        attempts = (_vary(example, image, number, integers) for integers in (True, False))
+        attempts = (vary(number, integers) for integers in (True, False))
         if usable := next((call for call in attempts if _is_usable(model, call)), None):
             variations.append(usable)
     held_out = variations[: count - 1]
@@ -106,16 +108,23 @@ def _around_example(model: Model, image: Tensor | None, count: int) -> Samples:
     return Samples([example, *held_out, *repeats], [example, *variations[count - 1 :]])
 
 
-def _vary(example: Call, image: Tensor | None, number: int, integers: bool) -> Call:
+def _vary(example: Call, image: Tensor | None, is_near: bool, number: int, integers: bool) -> Call:
     """Other inputs in the example's range: a photograph for `image`, and other values shuffled.
 
-    One example is thin evidence, and a constant one, such as zeros, is none.
+    One example is thin evidence, and a constant one, such as zeros, is none. If it `is_near`,
+    an image is only mirrored and shifted.
     """
 
     def vary(tensor: Tensor) -> Tensor:
         if not tensor.numel() or tensor.is_complex():
             return tensor
         low, high = tensor.float().min(), tensor.float().max()
+        if tensor is image and is_near and high > low:
+            sides = [axis for axis in range(tensor.dim()) if axis != photos.channel_axis(tensor)][
+                -2:
+            ]
+            moved = tensor.flip(sides[number % 2]).roll([number] * 2, sides)
+            return torch.empty_like(tensor).copy_(moved)
         if tensor is image:
             paths = photos.stand_ins()
             pixels = photos.photograph(paths[number % len(paths) :], tensor, Normalization())

@@ -50,10 +50,10 @@ def parse(argument: str) -> Source:
                 _require_transformers(library)
                 return Source(library, name=name.strip())
         if match := _SCRIPT.fullmatch(argument):
-            return Source("script", _readable(match["path"]), match["name"], match["member"])
+            return Source("script", readable(match["path"]), match["name"], match["member"])
         if colon and prefix.isalpha():
             raise unknown("model library", prefix, _LIBRARIES, _FORMS)
-    path = _readable(argument)
+    path = readable(argument)
     if path.suffix.lower() == ".py":
         return Source("script", path)
     _require_exported_program(path)
@@ -68,7 +68,12 @@ def _require_transformers(library: Kind) -> None:
         )
 
 
-def _readable(name: str) -> Path:
+def is_pte(path: Path) -> bool:
+    with path.open("rb") as file:
+        return re.match(rb"(?s)....ET\d\d", file.read(8)) is not None
+
+
+def readable(name: str | Path, advice: str = _FORMS) -> Path:
     path = Path(name).expanduser()
     try:
         with path.open("rb") as file:
@@ -76,9 +81,9 @@ def _readable(name: str) -> Path:
                 raise BadInputError(f"{path} is empty.")
     except FileNotFoundError:
         beside = (str(other) for other in path.parent.glob(f"*{path.suffix or '.py'}"))
-        raise unknown("model: there is no file", name, beside, _FORMS) from None
+        raise unknown("file", str(name), beside, f"It does not exist. {advice}") from None
     except OSError as error:
-        raise BadInputError(f"cannot read {path}: {error.strerror}. {_FORMS}") from None
+        raise BadInputError(f"cannot read {path}: {error.strerror}. {advice}") from None
     return path
 
 
@@ -92,8 +97,10 @@ def _require_exported_program(path: Path) -> None:
             start = file.read(8)
         if start.startswith(b"PK"):
             raise BadInputError(f"{path} is truncated or damaged. Save or copy it again.") from None
-        if start[4:6] == b"ET":
-            raise BadInputError(f"{path} is already lowered. {_FORMS}") from None
+        if is_pte(path):
+            raise BadInputError(
+                f"{path} is already lowered. Give it to `lowerbench check`."
+            ) from None
         # torch.save wrote bare pickles before it wrote archives.
         entries = {"data.pkl"} if start.startswith(b"\x80") else set()
     if entries & {"archive_format", "serialized_exported_program.json"}:

@@ -1,7 +1,7 @@
 """Write a piece of a graph as one Python file that needs only torch."""
 
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
 from operator import getitem
@@ -48,7 +48,7 @@ class Author:
     settings: Settings
 
     def share(self, cut: Cut) -> str:
-        return f"{len(cut.kept)} of the {plural(len(self.cutter.operators), 'operator')}"
+        return f"{len(cut.operators)} of the {plural(len(self.cutter.operators), 'operator')}"
 
     def write(self, cut: Cut, verdict: str) -> str:
         source, target = self.request.source, self.request.target.name
@@ -64,18 +64,13 @@ class Author:
             f"  {shlex.join(['lowerbench', 'run', 'case.py', '-t', target, *flags])}",
         ]
         script = source.path if source.kind == "script" else None
-        return _write(self.cutter.cut(cut), header, script, cut.made_up)
+        return _write(self.cutter.cut(cut), header, script)
 
 
-def _write(
-    piece: Piece, header: Sequence[str], script: Path | None, made_up: Collection[Node]
-) -> str:
-    """The values of `made_up` become random ones. `script` is the model's own file."""
+def _write(piece: Piece, header: Sequence[str], script: Path | None) -> str:
+    """`script` is the model's own file."""
     names, tensors = _name_values(piece)
-    random = {name for name, (node, _) in tensors.items() if node in made_up}
-    is_encoded = any(
-        literals.is_encoded(x) for name, (_, x) in tensors.items() if name not in random
-    )
+    is_encoded = any(literals.is_encoded(x) for _, x in tensors.values())
     inputs = [node for node, value in piece.inputs.items() if isinstance(value, Tensor)]
     branches = {n.name: x for n, x in piece.constants.items() if isinstance(x, GraphModule)}
 
@@ -94,11 +89,9 @@ def _write(
     results = dict.fromkeys(literal(node, names) for node in piece.outputs)
     lines += [f"{2 * _INDENT}return {', '.join(results)}", "", ""]
 
-    lines += [literals.DECODER, ""] * is_encoded + ["torch.manual_seed(0)"] * bool(random)
+    lines += [literals.DECODER, ""] * is_encoded
     lines.append("VALUES = {")
-    for name, (_, tensor) in tensors.items():
-        spell = literals.made_up if name in random else literals.real
-        lines.append(f'{_INDENT}"{name}": {spell(tensor)},')
+    lines += (f'{_INDENT}"{name}": {literals.real(x)},' for name, (_, x) in tensors.items())
     lines += ["}", "ModelUnderTest = Case().eval()"]
     lines.append("ModelInputs = " + as_tuple(f'VALUES["{node.name}"]' for node in inputs))
     lines += _dynamic_shapes(inputs)
@@ -119,8 +112,6 @@ def _name_values(piece: Piece) -> tuple[dict[Node, str], dict[str, tuple[Node, T
             names[node], tensors[name] = f"self.{name}", (node, value)
         elif not isinstance(value, GraphModule):
             names[node] = literal(value, {})
-    for node, source in piece.bypassed.items():
-        names[node] = literal(source, names)
     return names, tensors
 
 

@@ -1,76 +1,30 @@
-"""The caller's side of a reduction: start it, show progress, and keep the smallest case saved.
-
-It imports no torch, so it answers Ctrl-C at once and outlives whatever the toolchains do.
-"""
+"""The caller's side of a reduction, which keeps the smallest case saved. It imports no torch."""
 
 import contextlib
 import os
-import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from lowerbench.errors import BadInputError
 from lowerbench.reduction.outcome import FIRST_LINE, Outcome, Request
-from lowerbench.runs.events import Progress, Rejected
 from lowerbench.runs.folder import Folder, write_atomically
-from lowerbench.runs.recorder import say, stopping_once
-from lowerbench.runs.workers import Ended, Task, prepare_for_toolchains, supervise
+from lowerbench.runs.session import Session
 
 
-@dataclass
-class Ending:
-    """The last outcome of a reduction, and why it `stopped` early, if it did."""
-
-    outcome: Outcome | None = None
-    stopped: str = ""
-    interrupted: bool = False
-
-
-def run(request: Request, output: Path, timeout: float | None) -> Ending:
-    case = output / "case.py"
+def run(session: Session, request: Request, output: Path, timeout: float | None) -> Outcome | None:
+    """The last outcome, if the search got as far as one."""
+    case, last = output / "case.py", None
     _refuse_to_replace(case, request)
-    ending = Ending()
-    with (
-        Folder.open(output) as folder,
-        tempfile.TemporaryDirectory(prefix="lowerbench-", ignore_cleanup_errors=True) as scratch,
-        stopping_once(),
-    ):
-        try:
-            log = folder.log("reduce")
-            work = partial(_reduce, request, Path(scratch), folder.log("case"))
-            task: Task[None, Outcome | Progress | Rejected] = Task(
-                None, work, log, leads_group=True
-            )
-            say("importing the toolchains")
-            events = supervise([task], timeout=timeout)
-            with contextlib.closing(events):
-                for _, event in events:
-                    match event:
-                        case Progress():
-                            say(event.text)
-                        case Rejected():
-                            raise BadInputError(event.message)
-                        case Outcome():
-                            _save(case, event.case)
-                            ending.outcome = event
-                        case Ended() if event.cause:
-                            ending.stopped = f"{event.cause}. Log: {log}"
-        except KeyboardInterrupt:
-            ending.interrupted, ending.stopped = True, "interrupted"
-        except OSError as error:
-            ending.stopped = f"cannot write to {output}: {error.strerror}"
-    return ending
 
+    def take(event: object) -> None:
+        nonlocal last
+        if isinstance(event, Outcome):
+            _save(case, event.case)
+            last = event
 
-def _reduce(
-    request: Request, scratch: Path, case_log: Path
-) -> Iterator[Outcome | Progress | Rejected]:
-    prepare_for_toolchains(scratch)
-    from lowerbench.reduction import reducer
-
-    return reducer.reduce(request, scratch, case_log)
+    with Folder.open(output) as folder:
+        work, arguments = "lowerbench.reduction.reducer:reduce", (request, folder.log("case"))
+        session.run(work, arguments, folder.log("reduce"), take, timeout)
+    return last
 
 
 def _save(case: Path, text: str) -> None:

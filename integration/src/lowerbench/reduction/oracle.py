@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,12 @@ from lowerbench.models.sources import Source
 from lowerbench.models.subject import Subject, prepare
 from lowerbench.reduction.outcome import Request
 from lowerbench.report.format import Result, Variant
-from lowerbench.runs.trial import Trial, blank_result, run_trials
+from lowerbench.runs.events import Progress
+from lowerbench.runs.examination import blank_result, examine
+from lowerbench.runs.trial import Trial
+from lowerbench.settings import Settings
+
+Judging = Generator[Progress, None, Result]
 
 
 class Oracle:
@@ -26,26 +32,20 @@ class Oracle:
         self.lowerings = 0
         self.log = scratch / f"{request.variant}.log"
         # A case's values already have the shape, the layout and the pixels that were asked for.
-        self.case_settings = replace(
-            request.settings,
-            channels_last=False,
-            input_shapes=(),
-            image_folder=None,
-            images=(),
-            mean=None,
-            std=None,
-            bgr=False,
-            pretrained=True,
-        )
+        inputs = "channels_last input_shapes image_folder images mean std bgr pretrained"
+        usual = {name: getattr(Settings, name) for name in inputs.split()}
+        self.case_settings = replace(request.settings, **usual)
 
-    def model(self, subject: Subject, with_stock: bool = True) -> Result:
+    def model(self, subject: Subject, with_stock: bool = True) -> Judging:
         """`with_stock` also holds a fixed variant to stock's exactness, for one more lowering."""
-        result = self._trial(subject, self._request.variant)
+        result = yield from self._trial(subject, self._request.variant)
         if with_stock and result.variant == "fixed" and result.status == "ok":
-            return against_stock(self._trial(subject, "stock"), result)
+            return against_stock((yield from self._trial(subject, "stock")), result)
         return result
 
-    def case(self, path: Path, recipe: Recipe, with_stock: bool) -> Result | None:
+    def case(
+        self, path: Path, recipe: Recipe, with_stock: bool
+    ) -> Generator[Progress, None, Result | None]:
         """None if the cut has left something that PyTorch itself cannot run or export."""
         try:
             model = loading.load(Source("script", path), self.case_settings)
@@ -53,16 +53,19 @@ class Oracle:
         except Exception:
             traceback.print_exc()
             return None
-        return self.model(subject, with_stock)
+        return (yield from self.model(subject, with_stock))
 
-    def _trial(self, subject: Subject, variant: Variant) -> Result:
+    def _trial(self, subject: Subject, variant: Variant) -> Judging:
         self.lowerings += 1
         request, log = self._request, self._scratch / f"{variant}.log"
         log.write_bytes(b"")
-        blank = blank_result(request.source, request.target.name, variant)
+        blank = blank_result(str(request.source), request.target.name, variant)
         trial = Trial(subject, self._target, blank, log.with_suffix(".pte"))
-        (result,) = run_trials([(trial, log)], timeout=request.settings.timeout)
-        return result
+        for event in examine([(trial, log)], timeout=request.settings.timeout):
+            if isinstance(event, Result):
+                return event
+            yield event
+        raise AssertionError
 
 
 def fail_alike(one: Result, other: Result) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 
-from core_dimorder.graph import dtype, is_dequantize, is_quantize, is_tensor, reachable, shape
+from core_dimorder.graph import is_dequantize, is_quantize, is_tensor, reachable
 from lowerbench._upstream import ASSERT_SCALAR, schema_name
 from lowerbench.execution.dim_orders import usual_order
 from lowerbench.models.model import Call, restoring_buffers
@@ -20,19 +20,10 @@ _ITEM = ("aten::item", "aten::_local_scalar_dense")
 
 @dataclass(frozen=True)
 class Cut:
-    """The choices that make a case: its operators, and the call whose values flow into them.
-
-    Operators in `bypass` are left out of their chain, and the values of `made_up` become random.
-    """
+    """The choices that make a case: its operators, and the call whose values flow into them."""
 
     operators: Sequence[Node]
     call: Call
-    bypass: Collection[Node] = ()
-    made_up: Collection[Node] = ()
-
-    @property
-    def kept(self) -> list[Node]:
-        return [node for node in self.operators if node not in self.bypass]
 
 
 @dataclass(frozen=True)
@@ -40,15 +31,13 @@ class Piece:
     """A part of a graph that stands alone.
 
     `body` is the operators and what belongs to them, in order. What they read from the rest of the
-    graph is in `inputs` if it depends on the model's inputs, and else in `constants`. `bypassed`
-    maps each operator that is left out of a chain to the value that takes its place.
+    graph is in `inputs` if it depends on the model's inputs, and else in `constants`.
     """
 
     body: Sequence[Node]
     inputs: dict[Node, Any]
     constants: dict[Node, Any]
     outputs: Sequence[Node]
-    bypassed: dict[Node, Node]
 
 
 class Cutter:
@@ -63,14 +52,11 @@ class Cutter:
         self._varying = set(reachable(inputs, lambda node: node.users))
 
     def cut(self, cut: Cut) -> Piece:
-        operators, call = cut.operators, cut.call
-        links = (node for node in operators if node in cut.bypass)
-        bypassed = {node: source for node in links if (source := stand_in(node, operators))}
-        results = set(reachable(operators, _results))
+        results = set(reachable(cut.operators, _results))
         members = set(reachable(results, _helpers))
         members |= {part for node in self._nodes for part in _check(node, members)}
-        body = [node for node in self._nodes if node in members and node not in bypassed]
-        values = self._record(body, members, call)
+        body = [node for node in self._nodes if node in members]
+        values = self._record(body, members, cut.call)
         tensors = [node for node in self._nodes if node in results and is_tensor(node)]
         outputs = [
             node
@@ -82,7 +68,6 @@ class Cutter:
             inputs={node: value for node, value in values.items() if node in self._varying},
             constants={node: value for node, value in values.items() if node not in self._varying},
             outputs=outputs or tensors[-1:],
-            bypassed=bypassed,
         )
 
     def _record(self, body: Sequence[Node], members: set[Node], call: Call) -> dict[Node, Any]:
@@ -116,17 +101,6 @@ def interpret(interpreter: Interpreter, call: Call) -> None:
     """Run the graph, and leave `call` and the module's state as they were."""
     with restoring_buffers(interpreter.module):
         interpreter.run(*call.map(Tensor.clone).leaves(), enable_io_processing=False)
-
-
-def stand_in(node: Node, operators: Collection[Node]) -> Node | None:
-    """One of the `operators` that `node` reads, and whose result could replace its own."""
-
-    def form(one: Node) -> object:
-        # As text, since comparing symbolic sizes would add guards.
-        return is_tensor(one) and (str(shape(one)), dtype(one))
-
-    sources = (source for source in node.all_input_nodes if source in operators)
-    return next((source for source in sources if form(node) and form(source) == form(node)), None)
 
 
 def _is_quantizing(node: Node) -> bool:

@@ -2,67 +2,35 @@
 
 import gc
 import shutil
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from lowerbench.errors import BadInputError, cause_at_users_line
 from lowerbench.inspection.places import locate, where
-from lowerbench.models import loading
-from lowerbench.models import subject as subjects
-from lowerbench.models.model import Model
-from lowerbench.models.sources import Source
 from lowerbench.reduction.case import Author
 from lowerbench.reduction.divergence import first_divergence
 from lowerbench.reduction.oracle import Oracle
 from lowerbench.reduction.outcome import Outcome, Request, verdict_of
 from lowerbench.reduction.pieces import Cut, Cutter
 from lowerbench.reduction.shrinker import Shrinker
+from lowerbench.report.format import Failure
 from lowerbench.report.wording import plural
-from lowerbench.runs.events import Progress, Rejected
-from lowerbench.runs.scheduler import rejection_of
+from lowerbench.runs.events import Progress
+from lowerbench.runs.scheduler import only_member, prepare
 
 
-def reduce(request: Request, scratch: Path, log: Path) -> Iterator[Outcome | Progress | Rejected]:
+def reduce(request: Request, log: Path, scratch: Path) -> Iterator[Any]:
     """`log` gets the toolchain's output for the smallest case that has failed."""
-    torch.set_num_threads(1)
-    settings = request.settings
-    try:
-        oracle = Oracle(request, scratch)
-        gc.freeze()
-        yield Progress(f"exporting {request.source}")
-        model = loading.load(_only_member(request), settings)
-        samples, eager = subjects.run_eagerly(model, settings)
-    except (Exception, SystemExit) as error:
-        yield rejection_of(request.source, error)
-        return
-    try:
-        subject = subjects.export(model, samples, eager, settings)
-    except Exception as error:
-        traceback.print_exc()
+    oracle = Oracle(request, scratch)
+    gc.freeze()
+    ready = yield from prepare(only_member(request.source, request.settings), request.settings)
+    if isinstance(ready, Failure):
         summary = "torch.export cannot trace the model, so there is no graph to cut."
-        yield Outcome(f"lower_failed at export: {cause_at_users_line(error)}", summary)
+        yield Outcome(f"lower_failed at export: {ready.cause}", summary)
         return
-    author = Author(Cutter(subject.program), request, oracle.case_settings)
-    yield from _examine(model, subject, oracle, author, log)
-
-
-def _only_member(request: Request) -> Source:
-    source = request.source
-    if source.path and not source.name:
-        return source
-    first, *others = loading.members(source, request.settings)
-    if others:
-        raise BadInputError(f"reduce takes one model, and this is {len(others) + 1}. Try {first}.")
-    return first
-
-
-def _examine(
-    model: Model, subject: subjects.Subject, oracle: Oracle, author: Author, log: Path
-) -> Iterator[Outcome | Progress]:
-    cutter = author.cutter
+    model, subject = ready
+    cutter = Cutter(subject.program)
+    author = Author(cutter, request, oracle.case_settings)
     count = plural(len(cutter.operators), "operator")
 
     def uncut(verdict: str, advice: str = "") -> Outcome:
@@ -72,7 +40,7 @@ def _examine(
 
     yield uncut("not judged yet", " If it hangs, --lowering-timeout lets the search go on.")
     yield Progress(f"lowering all {count}")
-    whole = oracle.model(subject)
+    whole = yield from oracle.model(subject)
     shutil.copyfile(oracle.log, log)
     verdict = verdict_of(whole)
     if whole.failure is None:

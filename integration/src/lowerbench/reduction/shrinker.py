@@ -1,28 +1,25 @@
 """Judge smaller and smaller cases cut from a failing model, and keep the smallest that fails."""
 
 import shutil
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torch import Tensor
 from torch.fx import Node
 
 from lowerbench.inspection.places import locate, where
 from lowerbench.models.subject import Subject
-from lowerbench.reduction import literals, search
+from lowerbench.reduction import search
 from lowerbench.reduction.case import Author
 from lowerbench.reduction.oracle import Oracle, fail_alike
 from lowerbench.reduction.outcome import Outcome, verdict_of
-from lowerbench.reduction.pieces import Cut, stand_in
+from lowerbench.reduction.pieces import Cut
 from lowerbench.report.format import Result
 from lowerbench.report.wording import plural
 from lowerbench.runs.events import Progress
 
 Try = Generator[Outcome | Progress, None, bool]
 
-# Up to this size the real values stay, whether or not the failure needs them.
-_SMALL_BYTES = 32 * 1024
 _MOST_SAMPLES = 3
 
 
@@ -58,8 +55,6 @@ class Shrinker:
             )
             yield Outcome(self._verdict, summary, is_answer=False)
             return
-        yield from self._shorten_chains(self._smallest)
-        yield from self._make_up_values(self._smallest)
         assert self._found is not None
         yield replace(self._found, summary=self._summary(), is_answer=True)
 
@@ -71,34 +66,8 @@ class Shrinker:
         if (yield from fails(stretch)):
             yield from search.pick(stretch, fails)
 
-    def _shorten_chains(self, cut: Cut) -> Iterator[Outcome | Progress]:
-        """Two operators may need each other, and not the ones that link them."""
-        links = [node for node in cut.operators[:-1] if stand_in(node, cut.operators)]
-
-        def fails(needed: Sequence[Node]) -> Try:
-            return self._fails(replace(cut, bypass=[n for n in links if n not in needed]))
-
-        yield from search.pick(links, fails)
-
-    def _make_up_values(self, cut: Cut) -> Iterator[Outcome | Progress]:
-        """Most failures need no particular values, and a file without them is easier to share."""
-        piece = self.author.cutter.cut(cut)
-        sizes = {
-            node: value.nbytes
-            for node, value in (piece.inputs | piece.constants).items()
-            if isinstance(value, Tensor) and literals.can_be_made_up(value)
-        }
-
-        def size(nodes: Collection[Node]) -> int:
-            return sum(sizes[node] for node in nodes)
-
-        choices = (sizes.keys(), sizes.keys() & piece.inputs, sizes.keys() & piece.constants)
-        for nodes in sorted(choices, key=size, reverse=True):
-            if size(nodes) > _SMALL_BYTES and (yield from self._fails(replace(cut, made_up=nodes))):
-                return
-
     def _fails(self, cut: Cut) -> Try:
-        key = (id(cut.call), *map(frozenset, (cut.operators, cut.bypass, cut.made_up)))
+        key = id(cut.call), frozenset(cut.operators)
         # A part of a case that is right is taken to be right, which saves a third of the tries.
         is_cleared = any(
             right.call is cut.call and set(right.operators).issuperset(cut.operators)
@@ -114,21 +83,21 @@ class Shrinker:
         # A new name each time, since Python keeps the lines of a file that it has read.
         path = self.oracle.log.with_name(f"case{number}.py")
         path.write_text(case, encoding="utf-8")
-        result = self.oracle.case(path, self.subject.recipe, self._origin == "stock")
+        result = yield from self.oracle.case(path, self.subject.recipe, self._origin == "stock")
         path.unlink()
         step = f"[{number}] {self._name(cut)}"
         if result is None:
             yield Progress(f"{step}: cannot stand alone")
             return False
         if result.failure is None:
-            self._right += [] if cut.bypass or cut.made_up else [cut]
+            self._right.append(cut)
             yield Progress(f"{step}: ok")
             return False
         if not fail_alike(result, self.whole):
             yield Progress(f"{step}: {result.status}, but not in the same way")
             return False
-        if len(cut.kept) <= len(self._smallest.kept):
-            *needed, culprit = (where(locate(node)) for node in cut.kept)
+        if len(cut.operators) <= len(self._smallest.operators):
+            *needed, culprit = (where(locate(node)) for node in cut.operators)
             self._smallest = cut
             so_far = f"The smallest case so far has {self.author.share(cut)}."
             outcome = Outcome(self._verdict, so_far, case=case, is_answer=False)
@@ -139,18 +108,18 @@ class Shrinker:
         return True
 
     def _name(self, cut: Cut) -> str:
-        first, last = (self._operators.index(cut.kept[end]) + 1 for end in (0, -1))
+        first, last = (self._operators.index(cut.operators[end]) + 1 for end in (0, -1))
         name = f"operator {first}" if first == last else f"operators {first} to {last}"
-        if last - first + 1 > len(cut.kept):
-            name = f"{len(cut.kept)} of {name}"
-        return f"{name}, with random values" if cut.made_up else name
+        if last - first + 1 > len(cut.operators):
+            return f"{len(cut.operators)} of {name}"
+        return name
 
     def _summary(self) -> str:
         share, lowerings = self.author.share(self._smallest), self.oracle.lowerings
         parts = [f"The case has {share}, and took {plural(lowerings, 'lowering')} to find."]
         if self._origin == "quantization":
             parts.insert(0, "Quantization alone loses the result, before any lowering.")
-        if len(self._smallest.kept) > search.MOST_PICKED:
+        if len(self._smallest.operators) > search.MOST_PICKED:
             parts.append("The failure needs many operators, so it may build up along them.")
         if any(vars(self.subject.recipe).values()):
             parts.append("It was lowered with your recipe, so copy that into it.")

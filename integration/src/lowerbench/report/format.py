@@ -26,7 +26,8 @@ class Failure(Struct, frozen=True, kw_only=True):
     `origin` tells one way of failing from another. For a mismatch it is eager or quantized module
     (the program differs from that reference), export (the exported program differs from eager),
     quantization (quantizing alone loses the result), or stock (the program is clearly less exact
-    than stock's). For a breach of a load rule it is the rule's name. More may come.
+    than stock's). For a breach of a load rule it is the rule's name. It is no model where
+    `lowerbench check` had none to compare the method with. More may come.
     """
 
     stage: str
@@ -34,6 +35,14 @@ class Failure(Struct, frozen=True, kw_only=True):
     origin: str = ""
     file: str = ""
     line: int | None = None
+
+
+class Part(Struct, frozen=True, kw_only=True):
+    """The error of one part of an output, such as the scores beside boxes. See `Difference`."""
+
+    name: str
+    max_error: float | None = None
+    sqnr_db: float | None = None
 
 
 class Difference(Struct, frozen=True, kw_only=True):
@@ -44,7 +53,8 @@ class Difference(Struct, frozen=True, kw_only=True):
     For float outputs, `max_share` is the largest error as a share of the output's range, and
     `rms_share` the RMS error as a share of its standard deviation. For labels, `label_share` is the
     share that differ. Where top-1 disagrees, `top1_margin` is the reference's largest lead of its
-    own class over the other, as a share of the range of that input's scores.
+    own class over the other, as a share of the range of that input's scores. `parts` has each part
+    of the outputs that are concatenated, or that hold several scales.
     """
 
     max_error: float | None = None
@@ -54,6 +64,7 @@ class Difference(Struct, frozen=True, kw_only=True):
     rms_share: float | None = None
     label_share: float | None = None
     top1_margin: float | None = None
+    parts: tuple[Part, ...] = ()
 
 
 class Accuracy(Struct, frozen=True, kw_only=True):
@@ -109,6 +120,9 @@ class Delegation(Struct, frozen=True, kw_only=True):
 
     The counts leave out getitem, quantize, dequantize and arithmetic on sizes. MACs are those of
     convolutions, matrix products and attention.
+
+    Only `lowerbench check` gives `backends`, one for each delegate call. It cannot count what is
+    inside them, so it counts only the CPU's operators.
     """
 
     delegates: Count
@@ -118,13 +132,16 @@ class Delegation(Struct, frozen=True, kw_only=True):
     delegated_macs: Count = 0
     stretches: tuple[Stretch, ...] = ()
     fallbacks: tuple[Fallback, ...] = ()
+    backends: tuple[str, ...] = ()
 
     @property
     def cpu_operators(self) -> int:
         return self.operators - self.delegated_operators
 
     @property
-    def operator_share(self) -> float:
+    def operator_share(self) -> float | None:
+        if self.backends and self.operators:
+            return None
         return self.delegated_operators / self.operators if self.operators else 1.0
 
     @property
@@ -273,6 +290,9 @@ class Result(Struct, frozen=True, kw_only=True):
     report's folder. `channels_last` is true if lowerbench converted the model. A part is null if
     the work stopped before it. A fixed variant is `same_as_stock` if its `.pte` has the same bytes:
     the two then share one check and one timing. `reduce_command` finds the cause of a failure.
+
+    A result of `lowerbench check` has a `method`. Its `model` names the file, its variant is fixed
+    whoever made that, and `constants` has what the file's constant methods return.
     """
 
     model: str
@@ -294,6 +314,25 @@ class Result(Struct, frozen=True, kw_only=True):
     profile: Profile | None = None
     same_as_stock: bool = False
     reduce_command: str | None = None
+    method: str = ""
+    constants: dict[str, str] = {}
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.model, self.target, self.variant
+
+    @property
+    def label(self) -> str:
+        return "file" if self.method else self.variant
+
+    @property
+    def title(self) -> str:
+        return f"{self.model} on {self.target}, {self.label}"
+
+    @property
+    def passes(self) -> bool:
+        """Whether it is ok, or is a method with no model in which a check found no fault."""
+        return self.status == "ok" or bool(self.failure and self.failure.origin == "no model")
 
 
 class Machine(Struct, frozen=True, kw_only=True):
@@ -327,5 +366,5 @@ class Report(Struct, frozen=True, kw_only=True):
     @property
     def ok(self) -> bool:
         """Whether the run was complete, and every fixed variant is ok and met the thresholds."""
-        statuses = {result.status for result in self.results if result.variant == "fixed"}
-        return self.complete and statuses == {"ok"} and not self.misses
+        verdicts = {result.passes for result in self.results if result.variant == "fixed"}
+        return self.complete and verdicts == {True} and not self.misses

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lowerbench.report.cells import all_cells
-from lowerbench.report.format import Accuracy, Delegation, Difference, Latency, Report, Result
+from lowerbench.report.format import Accuracy, Delegation, Difference, Part, Report, Result
 from lowerbench.report.units import binary_size
 from lowerbench.settings import Thresholds
 
@@ -61,33 +61,39 @@ def gap(report: Report) -> str:
 
 
 def _misses(result: Result, limits: Thresholds) -> Iterator[str]:
-    if result.status != "ok":
+    if not result.passes:
         yield result.status
-    if (delegation := result.delegation) and result.target != _WITHOUT_DELEGATES:
-        share, count = delegation.operator_share, delegation.delegates
-        if limits.min_coverage is not None and share < limits.min_coverage - 1e-9:
+    delegation, accuracy, memory = result.delegation, result.accuracy, result.memory
+    if result.target != _WITHOUT_DELEGATES:
+        share = delegation.operator_share if delegation else None
+        if limits.min_coverage is not None and share is None and result.passes:
+            yield "the report has no coverage for --min-coverage"
+        elif limits.min_coverage and share is not None and share < limits.min_coverage - 1e-9:
             yield f"coverage is {share:.1%}, below --min-coverage {limits.min_coverage:.1%}"
+        count = delegation.delegates if delegation else 0
         if limits.max_delegates is not None and count > limits.max_delegates:
             yield f"{count} delegates, above --max-delegates {limits.max_delegates}"
-    if (least := limits.min_eager_sqnr) is not None and (accuracy := result.accuracy):
+    if (least := limits.min_eager_sqnr) is not None and accuracy:
+        worst: Difference | Part = accuracy.eager
+        worst = min((worst, *accuracy.eager.parts), key=_sqnr)
+        where = f" of {worst.name}" if isinstance(worst, Part) else ""
         if not accuracy.float_reference:
             yield "--min-eager-sqnr needs a float model, and this one came quantized"
-        elif (sqnr := _sqnr(accuracy.eager)) < least:
-            yield f"the SQNR against eager is {sqnr:.1f} dB, below --min-eager-sqnr {least:g}"
-    memory = result.memory
+        elif (sqnr := _sqnr(worst)) < least:
+            yield f"the SQNR{where} is {sqnr:.1f} dB, below --min-eager-sqnr {least:g}"
     for name, needed, most in (
         ("SRAM", memory.sram_bytes if memory else None, limits.max_sram),
         ("flash", memory.flash_bytes if memory else result.cost.pte_bytes, limits.max_flash),
     ):
         flag = f"--max-{name.lower()}"
-        if most is not None and needed is None and result.status == "ok":
+        if most is not None and needed is None and result.passes:
             yield f"the report has no total of {name} for {flag}. Run it again"
         elif most is not None and needed is not None and needed > most:
             over = f"{binary_size(needed - most)} above {flag} {binary_size(most)}"
             yield f"it needs {binary_size(needed)} of {name}, {over}"
 
 
-def _sqnr(difference: Difference) -> float:
+def _sqnr(difference: Difference | Part) -> float:
     """The report has null both for no error and for no signal."""
     if difference.sqnr_db is not None:
         return difference.sqnr_db
@@ -132,32 +138,46 @@ def between(old: Result, new: Result) -> Iterator[Change]:
             yield Change(text, worse and binding)
     if old.accuracy and new.accuracy and old.status == new.status == "ok":
         yield from _exactness(old.accuracy, new.accuracy)
-    figures = (
-        ("Vela's cycles", old.latency and old.latency.cycles, new.latency and new.latency.cycles),
-        ("instructions", *_instructions(old.latency, new.latency)),
-        ("SRAM bytes", old.cost.sram_bytes, new.cost.sram_bytes),
-        ("flash bytes", old.cost.flash_bytes, new.cost.flash_bytes),
-        ("planned bytes", old.cost.planned_bytes, new.cost.planned_bytes),
-        ("MIL bytes written", old.cost.mil_bytes_written, new.cost.mil_bytes_written),
-        (".pte bytes", old.cost.pte_bytes, new.cost.pte_bytes),
-    )
+    before, after = _costs(old), _costs(new)
+    if binding and new.status in _STANDING:
+        for name in sorted(_figures(old) - _figures(new)):
+            yield Change(f"the figure for {name} has gone missing", is_regression=True)
+    if old.latency and new.latency and old.latency.cpu != new.latency.cpu:
+        before.pop("instructions")  # Counts on different cores cannot be compared.
     # A delegate that takes over work from the CPU is bound to cost more itself.
     took_over = bool(
         old.delegation
         and new.delegation
         and new.delegation.cpu_operators < old.delegation.cpu_operators
     )
-    for name, was, now in figures:
-        if was and now and abs(now - was) > _NOTICEABLE * was:
+    for name, was in before.items():
+        if was and (now := after[name]) and abs(now - was) > _NOTICEABLE * was:
             why = ", with work that was the CPU's" if took_over and now > was else ""
             yield Change(f"{name} {was:,} -> {now:,}{why}", now > was and binding and not took_over)
 
 
-def _instructions(old: Latency | None, new: Latency | None) -> tuple[int | None, int | None]:
-    """Counts on different cores cannot be compared."""
-    if old and new and old.cpu == new.cpu:
-        return old.instructions, new.instructions
-    return None, None
+def _costs(result: Result) -> dict[str, int | None]:
+    cost, latency = result.cost, result.latency
+    return {
+        "Vela's cycles": latency.cycles if latency else None,
+        "instructions": latency.instructions if latency else None,
+        "SRAM bytes": cost.sram_bytes,
+        "flash bytes": cost.flash_bytes,
+        "planned bytes": cost.planned_bytes,
+        "MIL bytes written": cost.mil_bytes_written,
+        ".pte bytes": cost.pte_bytes,
+    }
+
+
+def _figures(result: Result) -> set[str]:
+    """The names of those that the result has, of all that `between` compares."""
+    eager = result.accuracy.eager if result.accuracy else Difference()
+    others = {
+        "coverage": result.delegation,
+        "the error": eager.max_error,
+        "top-1": eager.top1_agreement,
+    }
+    return {name for name, figure in (_costs(result) | others).items() if figure is not None}
 
 
 def _exactness(old: Accuracy, new: Accuracy) -> Iterator[Change]:
@@ -176,12 +196,14 @@ def _exactness(old: Accuracy, new: Accuracy) -> Iterator[Change]:
 
 def _placement(old: Delegation, new: Delegation) -> Iterator[tuple[str, bool]]:
     if new.cpu_operators != old.cpu_operators:
-        # The share alone would also fall when a rule removes delegated operators.
-        yield (
-            f"CPU operators {old.cpu_operators} -> {new.cpu_operators} "
-            f"(coverage {old.operator_share:.1%} -> {new.operator_share:.1%})",
-            new.cpu_operators > old.cpu_operators and new.operator_share < old.operator_share,
-        )
+        text = f"CPU operators {old.cpu_operators} -> {new.cpu_operators}"
+        was, now = old.operator_share, new.operator_share
+        if was is None or now is None:
+            yield text, new.cpu_operators > old.cpu_operators
+        else:
+            # The share alone would also fall when a rule removes delegated operators.
+            is_worse = new.cpu_operators > old.cpu_operators and now < was
+            yield f"{text} (coverage {was:.1%} -> {now:.1%})", is_worse
     was, now = old.mac_share, new.mac_share
     if was is not None and now is not None and abs(now - was) >= 0.001:
         yield f"MAC coverage {was:.1%} -> {now:.1%}", now < was

@@ -57,11 +57,8 @@ def _row(result: Result) -> list[str]:
 
 def _stock_to_fixed(cell: Cell) -> str:
     stock, fixed = _brief(cell.stock), _brief(cell.fixed)
-    return (
-        fixed
-        if stock == fixed or cell.stock is None
-        else f"{stock} \N{RIGHTWARDS ARROW} **{fixed}**"
-    )
+    is_same = stock == fixed or cell.stock is None
+    return fixed if is_same else f"{stock} \N{RIGHTWARDS ARROW} **{fixed}**"
 
 
 def _brief(result: Result | None) -> str:

@@ -6,7 +6,7 @@ from pathlib import PurePath
 import jinja2
 
 from lowerbench.errors import printable
-from lowerbench.report import comparison, wording
+from lowerbench.report import wording
 from lowerbench.report.cells import all_cells, arrange, target_names
 from lowerbench.report.format import Report
 
@@ -20,10 +20,10 @@ def render(reports: Sequence[Report]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(wording=wording, comparison=comparison)
+    environment.globals.update(wording=wording)
     environment.filters["basename"] = lambda file: PurePath(file).name
     cells = all_cells(reports)
-    failing = [cell for cell in cells if cell.fixed and cell.fixed.status != "ok"]
+    failing = [cell for cell in cells if cell.fixed and not cell.fixed.passes]
     # The table of failures says more than these lines do.
     told = {f"{cell.model} on {cell.target}: {cell.fixed.status}" for cell in failing if cell.fixed}
     return environment.get_template("page.html.jinja").render(

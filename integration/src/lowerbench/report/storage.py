@@ -83,7 +83,12 @@ def load(path: Path) -> Report:
         path /= "report.json"
     try:
         # Given bytes, json finds the encoding and skips a byte-order mark.
-        content = json.loads(path.read_bytes())
+        data = path.read_bytes()
+        if data[4:6] == b"ET":
+            raise BadInputError(
+                f"{path} is a program, not a report. Give it to `lowerbench check`."
+            )
+        content = json.loads(data)
     except OSError as error:
         raise BadInputError(f"cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:

@@ -22,8 +22,6 @@ _COLOURS = {"ok": "green", "unverified": "yellow"}
 _LEFT_ALIGNED = 3
 _MARGIN = len("  changed  ")
 _LIST_LIMIT = 4
-# With more cells than this, only those that need attention get details.
-_DETAILED_CELLS = 12
 
 
 def show(
@@ -37,14 +35,14 @@ def show(
     """`folder` is where the files of a run that has just ended are."""
     console = _console()
     models = arrange(reports)
-    _print_table(console, models)
+    _print_table(console, models, verbose)
     console.print(Text(textwrap.fill(wording.LEGEND, WIDTH), "dim"))
-    is_short = verbose or sum(map(len, models.values())) <= _DETAILED_CELLS
     for cells in models.values():
-        known = wording.shared_notes(cells)
         for cell in cells:
-            if is_short or (cell.fixed and cell.fixed.status != "ok"):
-                _print_details(console, cell, known, folder or Path(), verbose)
+            if verbose or cell.shown[-1].method:
+                _print_details(
+                    console, cell, wording.shared_notes(cells), folder or Path(), verbose
+                )
     console.print()
     for miss in misses:
         console.print(Text(f"FAILED {printable(miss)}", "red"))
@@ -53,6 +51,18 @@ def show(
     console.print(Text(wording.summary(reports), "bold"))
     if folder is not None:
         console.print(Text(printable(f"Reports: {folder / 'report'}.json, .md and .html")))
+    if not verbose:
+        console.print(Text(_next_step([c.shown[-1] for cs in models.values() for c in cs])))
+
+
+def _next_step(results: Sequence[Result]) -> str:
+    if any(result.method and (result.findings or not result.passes) for result in results):
+        return "For lowerkit's fixes, run its exporter as: python -m core_dimorder SCRIPT"
+    if any(result.method for result in results):
+        return "--verbose and the HTML page shorten no list."
+    return (
+        "The .pte files are beside the reports. For the details, open the page or give --verbose."
+    )
 
 
 def show_changes(changes: Sequence[Change]) -> None:
@@ -73,7 +83,7 @@ def _console() -> Console:
     return Console(width=WIDTH, height=25, color_system=None if plain else "auto", highlight=False)
 
 
-def _print_table(console: Console, models: dict[str, list[Cell]]) -> None:
+def _print_table(console: Console, models: dict[str, list[Cell]], verbose: bool) -> None:
     """A model's name takes a line of its own, so that it can be of any length."""
 
     def row_of(result: Result) -> tuple[str, ...]:
@@ -95,23 +105,34 @@ def _print_table(console: Console, models: dict[str, list[Cell]]) -> None:
     console.print(line(wording.HEADINGS), style="bold")
     for model, cells in models.items():
         console.print(Text(printable(model), "bold"))
+        shared = wording.shared_notes(cells)
         for cell in cells:
             if cell.is_one_program:
                 start = f"  {printable(cell.target):<{widths[0]}}{gap}{'stock':<{widths[1]}}{gap}"
                 console.print(Text(start) + Text("the same bytes as fixed", "dim"))
             for result in cell.shown:
                 console.print(line(row_of(result)))
-                for remark in wording.error_in_words(result) if result is cell.shown[-1] else ():
-                    console.print(Text(f"    {remark}", "dim"))
-                for caveat in wording.caveats(result):
-                    console.print(Text(f"    {caveat}", "yellow"))
+                is_short, is_last = not (verbose or result.method), result is cell.shown[-1]
+                for remark in wording.remarks(result) if is_short else ():
+                    # Stock's faults are only information.
+                    width = 4 * WIDTH if is_last else WIDTH - 4
+                    _print_note(console, textwrap.shorten(remark, width, placeholder=" ..."), 4, "")
+                for remark in wording.error_in_words(result) if is_last else ():
+                    _print_note(console, remark, 4, "dim")
+                own = [n for n in result.notes if is_short and is_last and n not in shared]
+                for caveat in (*wording.caveats(result), *own):
+                    _print_note(console, caveat, 4, "yellow")
                 if result.reduce_command:
                     # On one line however long, so that it can be copied.
                     command = Text(f"    {printable(result.reduce_command)}", "dim")
                     console.print(command, soft_wrap=True)
-        for note in wording.shared_notes(cells):
-            lines = textwrap.fill(printable(note), WIDTH - 2)
-            console.print(Text(textwrap.indent(lines, "  "), "yellow"))
+        for note in shared:
+            _print_note(console, note, 2, "yellow")
+
+
+def _print_note(console: Console, note: str, indent: int, style: str) -> None:
+    lines = textwrap.fill(printable(note), WIDTH - indent, break_on_hyphens=False)
+    console.print(Text(textwrap.indent(lines, " " * indent), style))
 
 
 def _print_details(

@@ -1,6 +1,7 @@
 """The words and numbers that every rendering shares. All of it is plain text, to be escaped."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
@@ -13,6 +14,7 @@ from lowerbench.report.format import (
     Finding,
     Latency,
     Memory,
+    Part,
     Port,
     Report,
     Result,
@@ -32,7 +34,7 @@ LEGEND = (
     "instr.: instructions on an emulated CPU, not a time."
 )
 _NONE = "-"
-_LOW_AGREEMENT = 0.9
+_LOW_AGREEMENT, _CLEAN_DB = 0.9, 50
 # As shares of an output's range: an error that needs words beside `ok`, and a near-tie.
 _VISIBLE, _NEAR_TIE = 0.01, 0.1
 
@@ -42,14 +44,14 @@ def row(result: Result) -> tuple[str, ...]:
     accuracy, delegation = result.accuracy, result.delegation
     return (
         result.target,
-        result.variant,
+        result.label,
         result.status,
         _error(accuracy.eager if accuracy and accuracy.float_reference else None),
         _error(accuracy.quantized if accuracy else None),
         percent(delegation.operator_share if delegation else None),
         percent(delegation.mac_share if delegation else None),
         str(delegation.delegates) if delegation else _NONE,
-        _latency_in_row(result),
+        latency_of(result),
         size(result.cost.pte_bytes),
     )
 
@@ -76,12 +78,30 @@ def error_in_words(result: Result) -> list[str]:
     """Why the row is `ok`, if its error is large enough to make a reader wonder."""
     if result.status != "ok" or not (accuracy := result.accuracy):
         return []
-    cause = "and comes from quantizing" if accuracy.quantized else "and is within the limits"
+    cause = (
+        "and comes from quantizing"
+        if accuracy.quantized or accuracy.precision == "int8"
+        else "and is within the limits"
+    )
     if (share := accuracy.eager.max_share or 0) >= _VISIBLE:
         return [f"The error is {share:.1%} of the output's range, {cause}."]
     if (share := accuracy.eager.label_share or 0) >= _VISIBLE:
         return [f"The error is {share:.1%} of the labels, {cause}."]
     return []
+
+
+def remarks(result: Result) -> Iterator[str]:
+    """What a short report says under the row: the cause of a failure, or the costliest fallback."""
+    if result.failure:
+        yield result.failure.cause
+    elif result.variant == "fixed" and (lines := fallbacks(result)):
+        yield f"On the CPU: {lines[0]}" + f"; and {len(lines) - 1} more" * (len(lines) > 1)
+    parts = result.accuracy.eager.parts if result.accuracy else ()
+    if result.status == "ok" and (
+        noisy := [p for p in parts if (p.sqnr_db or math.inf) < _CLEAN_DB]
+    ):
+        worst = min(noisy, key=lambda part: part.sqnr_db or 0)
+        yield f"The least exact part is {worst.name}: {_errors(worst)}."
 
 
 def percent(share: float | None) -> str:
@@ -112,9 +132,12 @@ def plural(count: int, noun: str) -> str:
 
 def summary(reports: Sequence[Report]) -> str:
     cells = all_cells(reports)
+    partial = "" if all(report.complete for report in reports) else " The run is incomplete."
+    if cells and all(cell.fixed and cell.fixed.method for cell in cells):
+        counts = Counter(cell.results[0].status for cell in cells)
+        return f"Methods: {', '.join(f'{n} {status}' for status, n in counts.items())}.{partial}"
     fixed = sum(cell.fixed is not None and cell.fixed.status == "ok" for cell in cells)
     stock = sum(cell.stock is not None and cell.stock.status == "ok" for cell in cells)
-    partial = "" if all(report.complete for report in reports) else " The run is incomplete."
     tried = sum(cell.stock is not None for cell in cells)
     beside = f" Stock: {stock} of {tried} ok." if tried else ""
     return f"Fixed: {fixed} of {len(cells)} ok.{beside}{partial}"
@@ -143,7 +166,7 @@ def details(
     """Labelled answers about a cell, but for the `known` notes. `limit` shortens each list."""
     for result in cell.shown:
         if result.failure:
-            yield result.variant, failure(result, folder)
+            yield result.label, failure(result, folder)
     main = cell.fixed or cell.stock
     assert main is not None
     if changed := changes(cell):
@@ -183,7 +206,7 @@ def fallback(group: Fallback) -> str:
     what = _located(group.file, group.line, modules, group.operator, group.count)
     what += f", {milliseconds(group.ms)}" if group.ms else ""
     crossing = f" ({size(group.boundary_bytes)} cross the boundary)" if group.boundary_bytes else ""
-    return f"{what}: {group.reason}{crossing}"
+    return f"{what}: {group.reason}{crossing}" if group.reason else what
 
 
 def fallbacks(result: Result) -> list[str]:
@@ -213,8 +236,13 @@ def findings(result: Result) -> list[str]:
 
 
 def figures(result: Result) -> Iterator[tuple[str, str]]:
-    if result.status == "ok" and (accuracy := result.accuracy):
-        yield from (("numbers", line) for line in _numbers(accuracy))
+    if accuracy := result.accuracy:
+        yield from (("numbers", line) for line in _numbers(accuracy) if result.status == "ok")
+        yield from (("parts", f"{part.name}: {_errors(part)}") for part in accuracy.eager.parts)
+    if result.delegation and (calls := Counter(result.delegation.backends)):
+        yield "backends", ", ".join(f"{name}: {plural(n, 'call')}" for name, n in calls.items())
+    if result.constants:
+        yield "methods", ", ".join(f"{name}() = {x}" for name, x in result.constants.items())
     if signature := result.signature:
         yield from (("input", port(one)) for one in signature.inputs)
         yield from (("output", port(one)) for one in signature.outputs)
@@ -245,6 +273,23 @@ def figures(result: Result) -> Iterator[tuple[str, str]]:
         )
     if result.profile:
         yield "latency", f"{result.profile.moving_share:.0%} of it only moves data"
+
+
+def measures(result: Result) -> Iterator[tuple[str, float, str]]:
+    """The figures that the page draws as bars: each one's name, its size and its text."""
+    cost, accuracy, delegation = result.cost, result.accuracy, result.delegation
+    if time := result.latency:
+        yield "Latency", time.instructions or time.ms, latency_of(result)
+    if delegation:
+        yield "Operators on the CPU", delegation.cpu_operators, str(delegation.cpu_operators)
+        yield "Delegate calls", delegation.delegates, str(delegation.delegates)
+    if accuracy and (error := accuracy.eager.max_error) is not None:
+        yield "Error", accuracy.eager.label_share or error, _error(accuracy.eager)
+    if result.memory and result.memory.mode:
+        yield "SRAM in all", result.memory.sram_bytes, binary_size(result.memory.sram_bytes)
+    for name, count in (("Planned memory", cost.planned_bytes), ("The .pte", cost.pte_bytes)):
+        if count is not None:
+            yield name, count, size(count)
 
 
 def port(one: Port) -> str:
@@ -310,7 +355,7 @@ def leaves_out_the_cpu(result: Result) -> bool:
     return bool(time and time.kind == "estimated" and delegation and delegation.cpu_operators)
 
 
-def _latency_in_row(result: Result) -> str:
+def latency_of(result: Result) -> str:
     if result.latency and leaves_out_the_cpu(result):
         return f"{milliseconds(result.latency.ms)} + CPU ops"
     return latency(result.latency)
@@ -333,23 +378,25 @@ def _error(difference: Difference | None) -> str:
         return _NONE
     if difference.max_error is None:
         return "invalid"
-    if has_only_labels(difference):
+    if _has_only_labels(difference):
         return f"{difference.label_share:.2%}"
     return f"{difference.max_error:.1e}" if difference.max_error else "0"
 
 
-def has_only_labels(difference: Difference) -> bool:
+def _has_only_labels(difference: Difference) -> bool:
     return bool(difference.label_share) and difference.max_share is None
+
+
+def _errors(one: Difference | Part) -> str:
+    largest = "" if one.max_error is None else f"largest error {one.max_error:.3g}"
+    return largest + ("" if one.sqnr_db is None else f", SQNR {one.sqnr_db:.1f} dB")
 
 
 def _difference(difference: Difference) -> str:
     parts = [f"{difference.label_share:.2%} of the labels differ"] if difference.label_share else []
-    if has_only_labels(difference):
+    if _has_only_labels(difference):
         return parts[0]
-    if difference.max_error is not None:
-        parts.append(f"largest error {difference.max_error:.3g}")
-    if difference.sqnr_db is not None:
-        parts.append(f"SQNR {difference.sqnr_db:.1f} dB")
+    parts += filter(None, [_errors(difference)])
     if difference.top1_agreement is not None:
         parts.append(f"top-1 agreement {difference.top1_agreement:.0%}")
     return ", ".join(parts)

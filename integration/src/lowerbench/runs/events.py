@@ -1,5 +1,6 @@
 """What a run's processes tell those above them. A finished `Result` is an event too."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,15 +13,17 @@ Stage = Literal[
 
 @dataclass(frozen=True)
 class Planned:
-    """The sources are good. They hold these models, and lead to this many results."""
+    """The sources are good, and lead to these results, which are still blank."""
 
-    models: tuple[str, ...]
-    results: int
+    results: Sequence[Result]
 
 
 @dataclass(frozen=True)
 class Progress:
+    """That of a `task` is shown only if the task takes long. An empty text ends the task."""
+
     text: str
+    task: str = ""
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,3 @@ class Entered:
 
     stage: Stage
     so_far: Result | None = None
-
-
-# What the scheduler tells the recorder.
-Event = Planned | Progress | Rejected | Result

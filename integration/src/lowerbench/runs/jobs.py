@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from lowerbench import targets
 from lowerbench.models import sources
@@ -11,12 +12,17 @@ from lowerbench.report.format import Result
 from lowerbench.settings import Settings
 from lowerbench.targets import Entry
 
+# One target for each of lowerkit's packages.
+_DEFAULTS = ("xnnpack", "coreml", "ethos-u55")
 # Each model, whether it is in channels_last, and its targets.
 _SHOWCASE = (
     ("timm:resnet18.a1_in1k", True, ("xnnpack",)),
-    ("zoo:unet_panorama", False, ("xnnpack", "coreml", "ethos-u55")),
+    ("zoo:unet_panorama", False, _DEFAULTS),
     ("zoo:camera", False, ("xnnpack", "ethos-u55")),
 )
+# The settings that change a program or its verdict.
+_LOWERING = """channels_last int8_io bgr pretrained image_folder mean std samples system_config
+    memory_mode vela_config coreml_precision ios arm_cpu timeout"""
 
 
 @dataclass(frozen=True)
@@ -26,27 +32,29 @@ class Job:
     channels_last: bool
 
 
+@dataclass(frozen=True)
+class Check:
+    """A `.pte`, and the model that its `method` is compared with, if there is one."""
+
+    path: Path
+    source: Source | None
+    method: str | None
+
+
 def make_jobs(
-    models: Sequence[str | Source], target_options: Sequence[str], channels_last: bool
-) -> tuple[list[Job], list[Entry]]:
-    """The jobs, and the default targets that were left out because they are not installed."""
-    chosen = targets.select(target_options)
-    if models:
-        usual = chosen or targets.DEFAULTS
-        parsed = (sources.parse(model) if isinstance(model, str) else model for model in models)
-        wanted = [Job(source, usual, channels_last) for source in parsed]
-    else:
-        wanted = []
-        for model, last, names in _SHOWCASE:
-            own = tuple(targets.BY_NAME[name] for name in names)
-            wanted.append(Job(sources.parse(model), chosen or own, last or channels_last))
-    jobs = [
-        Job(job.source, installed, job.channels_last)
-        for job in wanted
-        if (installed := tuple(entry for entry in job.targets if entry.installed))
-    ]
-    missing = [entry for job in wanted for entry in job.targets if not entry.installed]
-    return jobs, list(dict.fromkeys(missing))
+    models: Sequence[str | Source], target_options: Sequence[str], settings: Settings
+) -> tuple[list[Job], list[str]]:
+    """The jobs, and a line for each default target that is left out because it is not installed."""
+    chosen = targets.select(target_options, settings)
+    jobs = []
+    skipped: dict[Entry, str] = {}
+    for model, last, names in [(model, False, _DEFAULTS) for model in models] or _SHOWCASE:
+        usual = [] if chosen else [targets.BY_NAME[name] for name in names]
+        skipped |= {entry: reason for entry in usual if (reason := entry.why_not())}
+        source = sources.parse(model) if isinstance(model, str) else model
+        if entries := chosen or tuple(entry for entry in usual if entry not in skipped):
+            jobs.append(Job(source, entries, last or settings.channels_last))
+    return jobs, [f"skipping a default target: {reason}" for reason in skipped.values()]
 
 
 def reduce_command(result: Result, settings: Settings) -> str | None:
@@ -64,31 +72,12 @@ def reduce_command(result: Result, settings: Settings) -> str | None:
 
 def lowering_flags(settings: Settings, timeout: str) -> list[str]:
     """The flags that give these settings again. `timeout` is the name of the flag for that."""
-    usual, tolerance = Settings(), settings.tolerance
-    switches = {
-        "--channels-last": settings.channels_last,
-        "--int8-io": settings.int8_io,
-        "--bgr": settings.bgr,
-        "--no-pretrained": not settings.pretrained,
-    }
-    changed = [
-        (name, getattr(settings, name))
-        for name in (
-            *("mean", "std", "samples", "system_config", "memory_mode", "vela_config"),
-            *("coreml_precision", "ios", "arm_cpu"),
-        )
-        if getattr(settings, name) != getattr(usual, name)
-    ]
-    options = [
-        *(("input_shape", shape) for shape in settings.input_shapes),
-        ("images", settings.image_folder),
-        *changed,
-        *vars(tolerance).items(),
-        (timeout.lstrip("-"), None if settings.timeout == usual.timeout else settings.timeout),
-    ]
-    words = [flag for flag, is_on in switches.items() if is_on]
-    for name, value in options:
-        if value is not None:
-            text = ",".join(map(str, value)) if isinstance(value, tuple) else value
-            words.append(f"--{name.replace('_', '-')}={text}")
+    usual, words = Settings(), []
+    given = {name: getattr(settings, name) for name in _LOWERING.split()} | vars(settings.tolerance)
+    changed = [(name, x) for name, x in given.items() if x != getattr(usual, name, None)]
+    flags = {"pretrained": "--no-pretrained", "image_folder": "--images", "timeout": timeout}
+    for name, value in (*(("input_shape", shape) for shape in settings.input_shapes), *changed):
+        flag = flags.get(name, f"--{name.replace('_', '-')}")
+        text = ",".join(map(str, value)) if isinstance(value, tuple) else value
+        words.append(flag if isinstance(value, bool) else f"{flag}={text}")
     return words

@@ -11,7 +11,6 @@ import os
 import pickle
 import signal
 import sys
-import sysconfig
 import tempfile
 import time
 import traceback
@@ -66,21 +65,16 @@ class Ended:
     disk_full: bool = False
 
 
-def prepare_for_toolchains(scratch: Path) -> None:
-    """For the outermost worker, before it imports torch."""
-    # A thread pool does not survive a fork, and --jobs is the way to use more cores.
-    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    # VGF's compiler is a program in this environment, which need not be activated.
-    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    tempfile.tempdir = str(scratch)
-
-
 def supervise(
-    tasks: Iterable[Task[Key, Message]], *, jobs: int = 1, timeout: float | None = None
+    tasks: Iterable[Task[Key, Message]],
+    *,
+    jobs: int = 1,
+    timeout: float | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Generator[tuple[Key, Message | Ended], None, None]:
     """Run `jobs` tasks at a time, and yield what each yields, then one `Ended` for it.
 
-    Closing this generator kills whatever still runs.
+    `meanwhile` is called about twice a second. Closing this generator kills whatever still runs.
     """
     waiting = iter(tasks)
     running: list[_Worker[Key, Message]] = []
@@ -91,6 +85,7 @@ def supervise(
             if not running:
                 return
             wait([worker.pipe for worker in running], _POLL_SECONDS)
+            meanwhile()
             for worker in list(running):
                 if (message := worker.poll()) is None:
                     continue

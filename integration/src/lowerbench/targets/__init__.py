@@ -13,6 +13,8 @@ from lowerbench.targets.toolchains import Obstacle
 if TYPE_CHECKING:
     from lowerbench.targets.base import Target
 
+_USUAL = Settings()
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -25,22 +27,17 @@ class Entry:
     implementation: str
     summary: str
     add_on: str = ""
-    toolchain: Callable[[], Obstacle | None] | None = None
+    toolchain: Callable[[Settings], Obstacle | None] | None = None
     quantized: bool = False
     macs: tuple[int, ...] = ()
 
-    def obstacle(self) -> Obstacle | None:
+    def obstacle(self, settings: Settings = _USUAL) -> Obstacle | None:
         """What keeps this target from working here."""
         missing = toolchains.add_on(self.add_on) if self.add_on else None
-        return missing or (self.toolchain() if self.toolchain else None)
+        return missing or (self.toolchain(settings) if self.toolchain else None)
 
-    @property
-    def installed(self) -> bool:
-        return self.obstacle() is None
-
-    @property
-    def why_not(self) -> str:
-        obstacle = self.obstacle()
+    def why_not(self, settings: Settings = _USUAL) -> str:
+        obstacle = self.obstacle(settings)
         return f"{self.name}: {obstacle.brief}. {obstacle.advice}" if obstacle else ""
 
     def open(self, settings: Settings) -> "Target":
@@ -83,22 +80,19 @@ BY_NAME = {entry.name: entry for entry in CATALOGUE} | {
     for macs in entry.macs
 }
 
-# One target for each of lowerkit's packages.
-DEFAULTS = tuple(BY_NAME[name] for name in ("xnnpack", "coreml", "ethos-u55"))
 
-
-def select(options: Iterable[str]) -> tuple[Entry, ...]:
+def select(options: Iterable[str], settings: Settings = _USUAL) -> tuple[Entry, ...]:
     """The targets that `--target` options name, each once. Raises unless all are installed."""
     chosen = []
     for typed in (part.strip() for option in options for part in option.split(",")):
         name = typed.lower().replace("_", "-")
         if name == "all":
-            chosen += [entry for entry in CATALOGUE if entry.installed]
+            chosen += [entry for entry in CATALOGUE if not entry.obstacle(settings)]
         elif name in BY_NAME:
             chosen.append(BY_NAME[name])
         else:
             raise unknown("target", typed, BY_NAME, "`lowerbench targets` lists them.")
     for entry in chosen:
-        if not entry.installed:
-            raise BadInputError(entry.why_not)
+        if reason := entry.why_not(settings):
+            raise BadInputError(reason)
     return tuple(dict.fromkeys(chosen))

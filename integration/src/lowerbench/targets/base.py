@@ -1,22 +1,20 @@
 """What a target is: how to quantize, lower, execute and cost a model for it."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 from executorch import exir
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchProgramManager
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
-from torch.fx import Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 import core_dimorder
 from core_dimorder import Finding
 from lowerbench.execution import runtime
 from lowerbench.execution.relay import Emulator
-from lowerbench.inspection.delegation import REASON
-from lowerbench.inspection.reasons import plain
+from lowerbench.inspection.pte import Pte
 from lowerbench.models.model import Recipe
 from lowerbench.report.format import Cost, Latency, Memory, Timed
 from lowerbench.settings import Settings
@@ -29,6 +27,7 @@ class Execution(NamedTuple):
     outputs: list[list[Any]]
     checked_on: str = "the ExecuTorch runtime"
     latency: Latency | None = None
+    notes: Sequence[str] = ()
 
 
 class Target:
@@ -39,6 +38,8 @@ class Target:
 
     # What computes the delegates' numbers when `emulators` gives any.
     emulated_on = ""
+    # The class of the partitioners whose work goes through `partition`. A recipe may add others.
+    watched: ClassVar[Any] = ()
 
     def __init__(self, entry: Entry, settings: Settings) -> None:
         self.entry = entry
@@ -72,7 +73,8 @@ class Target:
         partitioners = self._partitioners(fixed, recipe)
         for partitioner in partitioners:
             # A recipe gives instances, so they cannot be made from the subclass.
-            partitioner.__class__ = self.watching(type(partitioner))
+            if isinstance(partitioner, self.watched):
+                partitioner.__class__ = self.watching(type(partitioner))
         edge = library.to_edge_transform_and_lower(
             program,
             transform_passes=recipe.passes(self.entry.name) if recipe.passes else None,
@@ -91,55 +93,49 @@ class Target:
     def emit(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
         return edge.to_executorch()
 
-    def cost(self, lowered: ExecutorchProgramManager) -> tuple[Cost, Latency | None]:
-        """The figures that only this target has, and an estimate of latency if it has one."""
-        return Cost(), None
+    def cost(self, pte: Pte) -> tuple[Cost, Latency | None]:
+        """The sizes, and an estimate of latency if the target has one."""
+        return Cost(pte_bytes=len(pte.buffer), planned_bytes=pte.planned_bytes), None
 
-    def memory(self, lowered: ExecutorchProgramManager, cost: Cost) -> tuple[Memory, list[str]]:
+    def memory(self, pte: Pte) -> tuple[Memory, list[str]]:
         """What the device needs in all, and any warnings about it."""
-        has_delegates = bool(lowered.executorch_program.execution_plan[0].delegates)
-        sram, flash = cost.planned_bytes or 0, cost.pte_bytes or 0
-        return Memory(sram_bytes=sram, flash_bytes=flash, at_least=has_delegates), []
+        sram, flash = pte.planned_bytes, len(pte.buffer)
+        return Memory(sram_bytes=sram, flash_bytes=flash, at_least=bool(pte.delegate_calls)), []
 
-    def estimated_steps(self, lowered: ExecutorchProgramManager) -> list[Timed]:
+    def estimated_steps(self, pte: Pte) -> list[Timed]:
         """The compiler's estimate for each layer, in the order of execution, if it gives any."""
         return []
 
-    def check_load_rules(self, pte: bytes) -> list[Finding]:
+    def check_load_rules(self, pte: Pte) -> list[Finding]:
         """A finding of the kind `violation` means that the device would not load the program."""
         return []
 
-    def emulators(self, lowered: ExecutorchProgramManager) -> Sequence[Emulator] | None:
-        """A stand-in for each delegate call, or None if this machine runs the real delegates."""
+    def emulators(self, pte: Pte) -> Mapping[int, Emulator] | None:
+        """A stand-in for each call of this backend, by instruction; or None if it runs here."""
         return None
 
-    def execute(self, pte: bytes, calls: Sequence[Sequence[Any]]) -> Execution:
+    def execute(self, pte: Pte, calls: Sequence[Sequence[Any]]) -> Execution:
         """Load the program with its real delegates, and make the calls in turn."""
-        return Execution(
-            runtime.away_from_forks(runtime.execute, pte, self.settings.threads, calls)
-        )
+        method = pte.buffer, pte.plan.name, self.settings.threads
+        return Execution(runtime.away_from_forks(runtime.execute, *method, calls))
 
     def latency_kind(self) -> str | None:
         """How to label a time that is taken on this machine, or None if none can be."""
         return "measured"
 
-    @contextlib.contextmanager
-    def rejections(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> Iterator[Mapping[Node, str]]:
-        """Wraps `partition()`. Afterwards, the mapping says why nodes were not taken."""
-        yield {}
+    def partition(
+        self, partitioner: Any, program: ExportedProgram, run: Callable[[], PartitionResult]
+    ) -> PartitionResult:
+        """`run` the partitioner, and attach to each node that it rejects the reason."""
+        return run()
 
     def watching(self, partitioner: type[Any]) -> type[Any]:
-        """A subclass of `partitioner` that notes on each node why it was rejected."""
+        """A subclass of `partitioner` whose work goes through `partition`."""
         target = self
 
-        class Explaining(partitioner):  # type: ignore[misc]
+        class Watched(partitioner):  # type: ignore[misc]
             def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-                with target.rejections(self, exported_program) as reasons:
-                    result = super().partition(exported_program)
-                for node, reason in reasons.items():
-                    node.meta[REASON] = plain(node, reason)
-                return result
+                run = partial(super().partition, exported_program)
+                return target.partition(self, exported_program, run)
 
-        return Explaining
+        return Watched

@@ -1,5 +1,6 @@
 """Ethos-U NPUs, lowered as Arm's own compiler script does it, with Vela's estimates."""
 
+import re
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ import arm_flip
 from core_dimorder import Finding
 from lowerbench._upstream import ARM_DEBUG_KEY, ARM_FLAGS_KEY
 from lowerbench.errors import NativeError, innermost
+from lowerbench.inspection.pte import ETHOS_U, Pte
 from lowerbench.models.model import Recipe
 from lowerbench.report.format import Cost, Latency, Memory, Timed
 from lowerbench.report.units import binary_size
@@ -28,12 +30,12 @@ from lowerbench.targets.tosa import Tosa
 # Corstone-300, for which Arm's compiler script limits the scratch.
 _DEFAULT_U55 = ("Ethos_U55_High_End_Embedded", "Shared_Sram")
 _U55_SCRATCH = 2 * 1024 * 1024
-_ARENA = "--arena-cache-size="
 
 
 class _Attempt(NamedTuple):
     lowered: ExecutorchProgramManager
     findings: list[Finding]
+    pte: Pte
     flags: Sequence[str]
     memory: Memory
     cycles: int | None
@@ -41,6 +43,7 @@ class _Attempt(NamedTuple):
 
 class EthosU(Tosa):
     emulated_on = "the TOSA reference model, on the TOSA that Vela compiled"
+    compiled = "an Ethos-U command stream cannot run here. `lowerbench run` checks its TOSA"
     quantizers: ClassVar = (EthosUQuantizer, arm_flip.EthosUQuantizer)
     partitioners: ClassVar = (EthosUPartitioner, arm_flip.EthosUPartitioner)
 
@@ -84,21 +87,22 @@ class EthosU(Tosa):
         def attempt(*flags: str) -> _Attempt:
             self._flags = list(flags)
             lowered, findings = self._compile(program, fixed, recipe)
-            cost, estimate = self.cost(lowered)
-            memory, _ = self.memory(lowered, replace(cost, pte_bytes=len(lowered.buffer)))
-            return _Attempt(lowered, findings, flags, memory, estimate.cycles if estimate else None)
+            pte = Pte.methods(lowered.buffer)[0]
+            memory, estimate = self.memory(pte)[0], self.cost(pte)[1]
+            return _Attempt(
+                lowered, findings, pte, flags, memory, estimate.cycles if estimate else None
+            )
 
         best = fastest = attempt()
         if fastest.memory.sram_bytes > budget and fastest.cycles:
             # What is left for the scratch or the cache, where the .pte lies in SRAM too.
             room = budget - self._pte_in_sram(fastest.memory)
-            arena = [f"{_ARENA}{room}"] if room > 0 else []
+            arena = [f"--arena-cache-size={room}"] if room > 0 else []
             for flags in filter(None, (arena, [*arena, "--optimise=Size"])):
                 best = min(best, attempt(*flags), key=lambda one: one.memory.sram_bytes)
                 if best.memory.sram_bytes <= budget:
                     break
             self._fitting = [self._what_fitting_took(fastest, best, budget)]
-        self._flags = list(best.flags)
         return best.lowered, best.findings
 
     def _what_fitting_took(self, fastest: _Attempt, best: _Attempt, budget: int) -> str:
@@ -107,7 +111,7 @@ class EthosU(Tosa):
         cycles = f"{best.cycles:,} cycles for {fastest.cycles:,}, by Vela's estimate"
         if best.memory.sram_bytes <= budget:
             return f"To fit --max-sram, it is compiled with {how}: {now} for {was}, and {cycles}."
-        peak = vela.layers_at_peak(max(self.dumps(best.lowered), key=vela.scratch_bytes))
+        peak = vela.layers_at_peak(self.dumps(best.pte))
         weights = self._pte_in_sram(best.memory)
         held = f" The .pte is {binary_size(weights)} of that: see --memory-mode." if weights else ""
         return (
@@ -134,17 +138,18 @@ class EthosU(Tosa):
     def emit(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
         return super().emit(edge.transform([ReplaceQuantNodesPass()]))
 
-    def cost(self, lowered: ExecutorchProgramManager) -> tuple[Cost, Latency | None]:
-        summaries = [vela.summary(dump) for dump in self.dumps(lowered)]
-        if not summaries:
-            return Cost(), None
+    def cost(self, pte: Pte) -> tuple[Cost, Latency | None]:
+        cost, _ = super().cost(pte)
+        if not (summaries := [vela.summary(dump) for dump in self.dumps(pte)]):
+            return cost, None
 
         def column(name: str) -> list[float]:
             return [float(summary[name]) for summary in summaries]
 
         flash = column("on_chip_flash_memory_used") + column("off_chip_flash_memory_used")
         # Delegates run one after another, in the same scratch memory.
-        cost = Cost(
+        cost = replace(
+            cost,
             sram_bytes=round(1024 * max(column("sram_memory_used"))),
             dram_bytes=round(1024 * max(column("dram_memory_used"))),
             flash_bytes=round(1024 * sum(flash)),
@@ -154,23 +159,26 @@ class EthosU(Tosa):
             kind="estimated", ms=1e3 * sum(column("inference_time")), cycles=cycles
         )
 
-    def memory(self, lowered: ExecutorchProgramManager, cost: Cost) -> tuple[Memory, list[str]]:
-        if not (dumps := self.dumps(lowered)):
-            return super().memory(lowered, cost)
-        system, mode = (vela.summary(dumps[0])[key] for key in ("system_config", "memory_mode"))
-        scratch, pte = max(map(vela.scratch_bytes, dumps)), cost.pte_bytes or 0
+    def memory(self, pte: Pte) -> tuple[Memory, list[str]]:
+        if not (calls := list(pte.calls_of(ETHOS_U).values())):
+            return super().memory(pte)
+        flags = dict(
+            re.findall(r"--([\w-]+)[= ](?!-)(\S+)", calls[0].compile_specs[ARM_FLAGS_KEY].decode())
+        )
+        system, mode = flags.get("system-config", ""), flags.get("memory-mode", "")
+        scratch = max(vela.scratch_bytes(call.payload) for call in calls)
         # As in Arm's runner: planned memory is in DRAM whatever the mode, the NPU reads its weights
         # where the .pte lies, and a dedicated cache is set aside whole.
-        used = Counter({"Dram": cost.planned_bytes or 0})
+        used = Counter({"Dram": pte.planned_bytes})
         used[self._configuration.area("arena", system, mode)] += scratch
         if "Sram" not in used:
-            asked = (int(flag.removeprefix(_ARENA)) for flag in self._flags if _ARENA in flag)
-            used["Sram"] = max(next(asked, self._configuration.cache(mode)), cost.sram_bytes or 0)
-        used[self._configuration.area("const", system, mode)] += pte
+            cache = int(flags.get("arena-cache-size", self._configuration.cache(mode)))
+            used["Sram"] = max(cache, self.cost(pte)[0].sram_bytes or 0)
+        used[self._configuration.area("const", system, mode)] += len(pte.buffer)
         memory = Memory(
             sram_bytes=used["Sram"],
             dram_bytes=used["Dram"],
-            flash_bytes=pte,
+            flash_bytes=len(pte.buffer),
             scratch_bytes=scratch,
             mode=mode,
             system_config=system,
@@ -185,5 +193,5 @@ class EthosU(Tosa):
             ]
         return memory, self._fitting
 
-    def estimated_steps(self, lowered: ExecutorchProgramManager) -> list[Timed]:
-        return [layer for dump in self.dumps(lowered) for layer in vela.layers(dump)]
+    def estimated_steps(self, pte: Pte) -> list[Timed]:
+        return [layer for dump in self.dumps(pte) for layer in vela.layers(dump)]

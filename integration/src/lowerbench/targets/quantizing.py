@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch.export import ExportedProgram
+from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
@@ -30,11 +31,8 @@ class Prepared(NamedTuple):
 def prepare(subject: Subject, target: Target, fixed: bool) -> Prepared:
     """Quantize the model, if the target or the recipe asks for that."""
     if subject.is_quantized:
-        return (
-            quantize(subject, target, None)
-            if target.settings.int8_io
-            else Prepared(subject.program)
-        )
+        wants_integers = target.settings.int8_io
+        return quantize(subject, target, None) if wants_integers else Prepared(subject.program)
     usual = target.quantizer(fixed) if target.entry.quantized else None
     own = subject.recipe.quantizer and subject.recipe.quantizer(target.entry.name, usual)
     return quantize(subject, target, own or usual) if own or usual else Prepared(subject.program)
@@ -48,13 +46,11 @@ def quantize(subject: Subject, target: Target, quantizer: Quantizer | None) -> P
     calibrating, compared = subject.calibrating, subject.compared
     fault = ""
     if quantizer:
-        # Taken before there are observers, whose buffers must keep what they see.
-        with restoring_buffers(module):
-            is_fixed = isinstance(quantizer, RuleQuantizer)
-            observed = (core_dimorder.prepare_pt2e if is_fixed else prepare_pt2e)(module, quantizer)
-            first = call_once(observed, calibrating[0])
-            for call in calibrating[1:]:
-                call_once(observed, call)
+        is_fixed = isinstance(quantizer, RuleQuantizer)
+        observed = (core_dimorder.prepare_pt2e if is_fixed else prepare_pt2e)(module, quantizer)
+        # Calibration must leave no trace in the model's state.
+        with restoring_buffers(observed, but=(ObserverBase, FakeQuantizeBase)):
+            first, *_ = (call_once(observed, call) for call in calibrating)
         fault = rewrite_fault(subject, first)
         module = convert_pt2e(observed)
     if wants_integers:

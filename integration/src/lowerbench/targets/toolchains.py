@@ -11,6 +11,7 @@ from shutil import which
 from typing import NamedTuple
 
 from lowerbench.execution.arm64 import host
+from lowerbench.settings import Settings
 from lowerbench.targets.install import install_command
 
 
@@ -27,7 +28,7 @@ def add_on(name: str) -> Obstacle | None:
     return Obstacle(f"needs {name}", f"Install {name} with: {install_command(name)}")
 
 
-def arm64() -> Obstacle | None:
+def arm64(settings: Settings) -> Obstacle | None:
     if host.IS_NATIVE:
         return None
     if sys.platform != "linux":
@@ -37,10 +38,16 @@ def arm64() -> Obstacle | None:
     if not host.download_command():
         command = f"{shlex.quote(sys.executable)} -m ensurepip"
         return Obstacle("needs pip", f"Install pip with: {command}")
-    return None
+    if host.emulates(cpu := settings.arm_cpu):
+        return None
+    others = " or ".join(f"--arm-cpu {other}" for other in host.CORES if host.emulates(other))
+    advice = f"This QEMU cannot emulate a {cpu}. Install QEMU 7.2 or later"
+    return Obstacle(
+        "needs a newer QEMU", f"{advice}, or give {others}." if others else f"{advice}."
+    )
 
 
-def coremltools() -> Obstacle | None:
+def coremltools(_: Settings) -> Obstacle | None:
     if not (package := importlib.util.find_spec("coremltools")):
         return _missing("coremltools")
     if any(Path(str(package.origin)).parent.glob("libmilstoragepython*")):
@@ -52,17 +59,18 @@ def coremltools() -> Obstacle | None:
     )
 
 
-def tosa() -> Obstacle | None:
+def tosa(_: Settings) -> Obstacle | None:
     found = map(importlib.util.find_spec, ("tosa_serializer", "tosa_reference_model"))
     return None if all(found) else _missing("tosa-tools")
 
 
-def vela() -> Obstacle | None:
-    return tosa() or (None if importlib.util.find_spec("ethosu") else _missing("ethos-u-vela"))
+def vela(settings: Settings) -> Obstacle | None:
+    has_vela = importlib.util.find_spec("ethosu")
+    return tosa(settings) or (None if has_vela else _missing("ethos-u-vela"))
 
 
-def vgf() -> Obstacle | None:
-    return tosa() or _model_converter()
+def vgf(settings: Settings) -> Obstacle | None:
+    return tosa(settings) or _model_converter()
 
 
 @functools.cache

@@ -1,8 +1,7 @@
 """TOSA, and what all of Arm's targets share: each delegate's TOSA runs on the reference model."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,16 +18,17 @@ from executorch.exir import (
 )
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 import arm_flip
 from lowerbench._upstream import ARM_DUMP_KEY, unchecked_edge_config, with_rejections
 from lowerbench.errors import UnverifiableError
-from lowerbench.execution.relay import Emulator, lowered_modules, payloads
-from lowerbench.inspection.macs import is_dynamic
+from lowerbench.execution.relay import Emulator
+from lowerbench.inspection.pte import XNNPACK, Pte
+from lowerbench.inspection.reasons import attach
 from lowerbench.settings import Settings
 from lowerbench.targets import Entry
 from lowerbench.targets.base import Target
@@ -43,6 +43,9 @@ _BITS = {
 
 class Tosa(Target):
     emulated_on = "the TOSA reference model"
+    watched = TOSAPartitioner
+    # Why a file that lowerbench did not lower cannot be emulated.
+    compiled = "it is compiled, and no driver here runs it"
 
     # Each pair is (stock, fixed).
     quantizers: ClassVar = (stock_quantizers.TOSAQuantizer, arm_flip.TOSAQuantizer)
@@ -50,8 +53,9 @@ class Tosa(Target):
 
     def __init__(self, entry: Entry, settings: Settings) -> None:
         super().__init__(entry, settings)
-        self.plain_specs: dict[str, list[CompileSpec]] = {}
-        self._dumps: dict[bytes, Path] = {}
+        self._plain_specs: dict[str, list[CompileSpec]] = {}
+        #: For each payload, the folder of its intermediate files and the number of its results.
+        self._dumps: dict[bytes, tuple[Path, int]] = {}
 
     @property
     def profile(self) -> str:
@@ -71,7 +75,7 @@ class Tosa(Target):
         return self.partitioners[fixed](self.compile_spec())
 
     def watching(self, partitioner: type[Any]) -> type[Any]:
-        return _dumping(super().watching(with_rejections(partitioner)), self)
+        return super().watching(with_rejections(partitioner))
 
     def dump_specs(self, specs: Sequence[CompileSpec], folder: str) -> list[CompileSpec]:
         """`specs`, changed so that the compiler leaves what the bench reads in `folder`."""
@@ -83,55 +87,51 @@ class Tosa(Target):
     def edge_config(self) -> EdgeCompileConfig:
         return unchecked_edge_config()
 
-    @contextlib.contextmanager
-    def rejections(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> Iterator[Mapping[Node, str]]:
-        reasons: dict[Node, str] = {}
-        yield reasons
-        reasons.update(partitioner.rejections)
+    def partition(
+        self, partitioner: Any, program: ExportedProgram, run: Callable[[], PartitionResult]
+    ) -> PartitionResult:
+        result = run()
+        for node, reason in partitioner.rejections.items():
+            attach(node, reason)
+        for tag, spec in result.partition_tags.items():
+            # One for each delegate, and relative, because Vela's command line is split at spaces.
+            folder = f"delegate{len(self._plain_specs)}"
+            Path(folder).mkdir(exist_ok=True)
+            self._plain_specs[folder] = list(spec.compile_specs)
+            specs = self.dump_specs(spec.compile_specs, folder)
+            result.partition_tags[tag] = spec._replace(compile_specs=specs)
+        return result
 
     def emit(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
-        for module in lowered_modules(edge.exported_program()):
-            dump = next(s.value.decode() for s in module.compile_specs if s.key == ARM_DUMP_KEY)
-            # Put back, so that the .pte is the one that Arm's own script would write.
-            module.compile_specs[:] = self.plain_specs[dump]
-            self._dumps[module.processed_bytes] = Path(dump)
+        for module in edge.exported_program().graph_module.modules():
+            specs = module.compile_specs if isinstance(module, LoweredBackendModule) else []
+            if dump := next((s.value.decode() for s in specs if s.key == ARM_DUMP_KEY), None):
+                # Put back, so that the .pte is the one that Arm's own script would write.
+                specs[:] = self._plain_specs[dump]
+                results = len(module.original_module.graph_signature.user_outputs)
+                self._dumps[module.processed_bytes] = Path(dump), results
         return edge.to_executorch(ExecutorchBackendConfig(extract_delegate_segments=False))
 
-    def dumps(self, lowered: ExecutorchProgramManager) -> list[Path]:
-        """For each delegate call, the folder of its compiler's intermediate files."""
-        return [self._dumps[payload] for payload in payloads(lowered)]
+    def dumps(self, pte: Pte) -> list[Path]:
+        """For each delegate call that was lowered here, the folder of its intermediate files."""
+        payloads = (call.payload for call in pte.delegate_calls.values())
+        return [self._dumps[payload][0] for payload in payloads if payload in self._dumps]
 
-    def emulators(self, lowered: ExecutorchProgramManager) -> Sequence[Emulator] | None:
-        programs = (
-            module.original_module for module in lowered_modules(lowered.exported_program())
-        )
-        if any(is_dynamic(node) for program in programs for node in program.graph.nodes):
-            raise UnverifiableError("the TOSA reference model cannot run dynamic shapes")
-        graphs = [next(dump.glob("output*.tosa")).read_bytes() for dump in self.dumps(lowered)]
-        return [functools.partial(_run_reference_model, graph) for graph in graphs]
+    def emulators(self, pte: Pte) -> Mapping[int, Emulator] | None:
+        if not self._dumps and any(call.backend != XNNPACK for call in pte.delegate_calls.values()):
+            raise UnverifiableError(self.compiled)
+        found = {}
+        for position, call in pte.delegate_calls.items():
+            if call.payload in self._dumps:
+                if any(getattr(x, "shape_dynamism", None) for x in pte.values(call.arguments)):
+                    raise UnverifiableError("the TOSA reference model cannot run dynamic shapes")
+                dump, results = self._dumps[call.payload]
+                graph = next(dump.glob("output*.tosa")).read_bytes()
+                found[position] = Emulator(functools.partial(_run_reference_model, graph), results)
+        return found
 
     def latency_kind(self) -> str | None:
         return None
-
-
-def _dumping(partitioner: type[Any], target: Tosa) -> type[Any]:
-    """A subclass that gives each delegate its own dump folder, so that none is overwritten."""
-
-    class Dumping(partitioner):  # type: ignore[misc]
-        def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-            result = super().partition(exported_program)
-            for tag, spec in result.partition_tags.items():
-                # Relative, because Vela's command line is split at spaces.
-                folder = f"delegate{len(target.plain_specs)}"
-                Path(folder).mkdir(exist_ok=True)
-                target.plain_specs[folder] = list(spec.compile_specs)
-                specs = target.dump_specs(spec.compile_specs, folder)
-                result.partition_tags[tag] = spec._replace(compile_specs=specs)
-            return result
-
-    return Dumping
 
 
 def _run_reference_model(graph: bytes, inputs: Sequence[Tensor]) -> list[Tensor]:

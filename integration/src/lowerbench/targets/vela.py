@@ -1,4 +1,4 @@
-"""Read Vela's configuration, and the files that it leaves in a delegate's dump folder."""
+"""Read Vela's configuration, its payload, and the files in a delegate's dump folder."""
 
 import configparser
 import csv
@@ -9,11 +9,11 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch.fx import Graph
 
 from lowerbench.errors import BadInputError, unknown
-from lowerbench.inspection.costs import timed_at
+from lowerbench.inspection.costs import placed
+from lowerbench.inspection.places import locate
 from lowerbench.report.format import Timed
 from lowerbench.settings import Settings
 
@@ -61,16 +61,17 @@ def summary(dump: Path) -> dict[str, str]:
     return _rows(next(dump.glob("output/*_summary_*.csv")))[0]
 
 
-def scratch_bytes(dump: Path) -> int:
-    with np.load(next(dump.glob("output/*_vela.npz"))) as compiled:
-        return int(compiled["scratch_shape"][0])
+def scratch_bytes(payload: bytes) -> int:
+    """A payload is a row of blocks, each with a header of 32 bytes that starts with its name."""
+    start = payload.rindex(b"scratch_size\0") + 32
+    return int.from_bytes(payload[start : start + 4], "little")
 
 
 def layers(dump: Path) -> list[Timed]:
     """Vela's table of layers, each at the place in the model that it came from."""
     origins = json.loads((dump / "debug.json").read_text())
     positions = {origin["aten_info"]["node_name"]: n for n, origin in enumerate(origins)}
-    milliseconds = 1e3 / float(summary(dump)["core_clock"])
+    ms = 1e3 / float(summary(dump)["core_clock"])
     steps, last = [], -1
     for row in reversed(_layer_rows(dump)):
         operator, cycles = row["Original Operator"], round(float(row["Op Cycles"]))
@@ -82,24 +83,23 @@ def layers(dump: Path) -> list[Timed]:
             (positions[name] for name in prefixes if name in positions), last if is_part else -1
         )
         if is_part and last >= 0:
-            operator = (
-                origins[last]["aten_info"]["operator_name"]
-                .removeprefix("tosa.")
-                .split(".")[0]
-                .title()
-            )
+            name = origins[last]["aten_info"]["operator_name"]
+            operator = name.removeprefix("tosa.").split(".")[0].title()
         node = Graph().placeholder("layer")
         node.meta = _provenance(origins[: last + 1], operator)
         moves = bool({operator, row["NNG Operator"]} & _MOVING)
-        steps.append(timed_at(node, operator, cycles * milliseconds, True, moves, cycles))
+        step = Timed(
+            operator=operator, ms=cycles * ms, delegated=True, moves_data=moves, cycles=cycles
+        )
+        steps.append(placed(step, locate(node)))
     return steps[::-1]
 
 
-def layers_at_peak(dump: Path) -> list[Timed]:
+def layers_at_peak(dumps: list[Path]) -> list[Timed]:
     """The first few layers during which the most working memory is in use."""
-    usage = [float(row["Staging Usage"]) for row in _layer_rows(dump)]
-    peak = (layer for layer, used in zip(layers(dump), usage, strict=True) if used == max(usage))
-    return list(itertools.islice(peak, 3))
+    usage = [float(row["Staging Usage"]) for dump in dumps for row in _layer_rows(dump)]
+    pairs = zip((layer for dump in dumps for layer in layers(dump)), usage, strict=True)
+    return [layer for layer, used in pairs if used == max(usage)][:3]
 
 
 def _layer_rows(dump: Path) -> list[dict[str, str]]:

@@ -1,15 +1,15 @@
 """VGF. It runs on the runtime where Vulkan has the ML extensions, else on the reference model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import ClassVar
 
 from executorch.backends.arm.quantizer import VgfQuantizer
 from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner
-from executorch.exir import ExecutorchProgramManager
 from executorch.runtime import Runtime
 
 import arm_flip
 from lowerbench.execution.relay import Emulator
+from lowerbench.inspection.pte import Pte
 from lowerbench.targets.tosa import Tosa
 from lowerbench.targets.vulkan import ml_driver
 
@@ -22,8 +22,8 @@ class Vgf(Tosa):
     def compile_spec(self) -> VgfCompileSpec:
         return VgfCompileSpec(self.profile)
 
-    def emulators(self, lowered: ExecutorchProgramManager) -> Sequence[Emulator] | None:
-        return None if self.latency_kind() else super().emulators(lowered)
+    def emulators(self, pte: Pte) -> Mapping[int, Emulator] | None:
+        return None if self.latency_kind() else super().emulators(pte)
 
     def latency_kind(self) -> str | None:
         if "VgfBackend" not in Runtime.get().backend_registry.registered_backend_names:

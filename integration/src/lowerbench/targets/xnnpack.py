@@ -1,8 +1,8 @@
 """XNNPACK, in fp32 and int8. It runs on this machine's runtime."""
 
-import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
+from typing import Any
 
 from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -10,18 +10,20 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     XNNPACKQuantizer,
     get_symmetric_quantization_config,
 )
-from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from executorch.exir.backend.utils import WhyNoPartition
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from core_dimorder import xnnpack as ours
-from lowerbench.inspection.reasons import xnnpack_reason
+from lowerbench.inspection.reasons import attach, xnnpack_reason
 from lowerbench.targets.base import Target
 
 
 class Xnnpack(Target):
+    watched = XnnpackPartitioner
+
     def warm_up(self) -> None:
         # The backend traces these patterns once in a process, which takes seconds.
         bilinear_2d.get_graphs_dict()
@@ -34,25 +36,22 @@ class Xnnpack(Target):
     def partitioner(self, fixed: bool) -> Partitioner:
         return ours.XnnpackPartitioner() if fixed else XnnpackPartitioner()
 
-    @contextlib.contextmanager
-    def rejections(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> Iterator[Mapping[Node, str]]:
-        reasons: dict[Node, str] = {}
+    def partition(
+        self, partitioner: Any, program: ExportedProgram, run: Callable[[], PartitionResult]
+    ) -> PartitionResult:
         logger = logging.getLogger("executorch.backends.xnnpack.partition.config")
         listener, level = _Listener(), logger.level
         logger.addHandler(listener)
         logger.setLevel(logging.DEBUG)
         try:
-            yield reasons
+            result = run()
         finally:
             logger.removeHandler(listener)
             logger.setLevel(level)
-        if not isinstance(partitioner, XnnpackPartitioner):
-            return  # A recipe may add another backend's.
         taken = partitioner.target_partitioner_configs
         for node in program.graph.nodes:
-            reasons[node] = xnnpack_reason(node, taken, listener.reasons.get(node, ""))
+            attach(node, xnnpack_reason(node, taken, listener.reasons.get(node, "")))
+        return result
 
 
 class _Listener(logging.Handler):

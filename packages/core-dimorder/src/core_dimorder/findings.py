@@ -86,9 +86,15 @@ def _operator(node: Node) -> str:
 
 
 def _module_path(node: Node) -> str:
+    """In a model with a shared layer, export may record a path from the caller, not the root."""
     stack = node.meta.get("nn_module_stack") or {}
-    paths = [path for path, _ in stack.values() if path != NO_MODULE]
-    return str(paths[-1]).removeprefix("L['self']").lstrip(".") if paths else ""
+    root = outer = ""
+    for path in (path for path, _ in stack.values() if path != NO_MODULE):
+        path = path.removeprefix("L['self']").lstrip(".")
+        if outer and "." not in path:
+            root = f"{root}{outer}."
+        outer = path
+    return root + outer
 
 
 def _source_line(node: Node) -> tuple[str, int | None]:

@@ -56,16 +56,8 @@ def _compile(package: Path, built: Path) -> None:
         *("-Wl,--no-as-needed", "-Wl,-rpath,$ORIGIN", f"-L{built}"),
         *(f"-l:{Path(library).name}" for library in libraries),
     )
-    _call(
-        "compile the counter",
-        "cc",
-        "-shared",
-        "-fPIC",
-        *_MARKS,
-        _COUNTER,
-        "-o",
-        built / "counter.so",
-    )
+    counter = built / "counter.so"
+    _call("compile the counter", "cc", "-shared", "-fPIC", *_MARKS, _COUNTER, "-o", counter)
 
 
 def _call(purpose: str, *command: str | Path) -> None:

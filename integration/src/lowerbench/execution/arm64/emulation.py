@@ -1,6 +1,5 @@
 """Call the aarch64 runner under QEMU, as one of the cores that phones have."""
 
-import functools
 import io
 import re
 import signal
@@ -18,17 +17,9 @@ from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 from torch import Tensor
 
 from lowerbench.errors import NativeError, UnverifiableError
-from lowerbench.execution.arm64 import build
-from lowerbench.execution.arm64.host import CROSS_COMPILER, QEMU
+from lowerbench.execution.arm64 import build, host
 from lowerbench.execution.dim_orders import from_memory, memory_of
 
-# QEMU's model for each core, and the core's part number. QEMU 7 has no core with i8mm, and its
-# `max` computes int8 wrongly with SVE and SME.
-_CORES = {
-    "cortex-a53": ("cortex-a53", 0xD03),
-    "cortex-a76": ("cortex-a76", 0xD0B),
-    "cortex-a710": ("max,sve=off,sme=off,pauth=off", 0xD47),
-}
 # In the order of `Kind` in runner.cpp.
 _KINDS: tuple[Any, ...] = (type(None), int, bool, float, Tensor)
 
@@ -64,21 +55,15 @@ def run(pte: bytes, calls: Sequence[Sequence[Any]], cpu: str = "cortex-a76") -> 
 
 
 def _emulate(folder: Path, cpu: str) -> list[int]:
-    model, part = _CORES[cpu]
+    model, part = host.CORES[cpu]
     _describe_machine(folder / "root", part)
     # QEMU splits a plugin's path at commas, and a path's length would shift the stack.
     (folder / "built").symlink_to(build.folder())
-    counter = ["-plugin", "built/counter.so"] if _can_count() else []
-    command = [
-        str(which(QEMU)),
-        "-cpu",
-        model,
-        "-L",
-        str(folder / "root"),
-        *counter,
-        "built/runner",
-    ]
-    ended = subprocess.run(command, cwd=folder, env={}, stdout=subprocess.PIPE, text=True)
+    counter = ["-plugin", "built/counter.so"] if host.can_count() else []
+    machine = [str(which(host.QEMU)), "-cpu", model, "-L", str(folder / "root"), *counter]
+    ended = subprocess.run(
+        [*machine, "built/runner"], cwd=folder, env={}, stdout=subprocess.PIPE, text=True
+    )
     if ended.returncode < 0:
         raise NativeError(f"the runtime crashed ({signal.Signals(-ended.returncode).name})")
     if ended.returncode:
@@ -92,36 +77,16 @@ def _describe_machine(root: Path, part: int) -> None:
     XNNPACK takes the instruction sets from the emulated CPU. But it has kernels for each core too,
     and learns the core from /proc/cpuinfo.
     """
-    fields = {
-        "implementer": "0x41",
-        "architecture": 8,
-        "variant": "0x0",
-        "part": hex(part),
-        "revision": 0,
-    }
+    fields = "implementer\t: 0x41", "architecture\t: 8", "variant\t: 0x0", f"part\t: {part:#x}"
     files = {
-        "proc/cpuinfo": "processor\t: 0\n"
-        + "".join(f"CPU {k}\t: {v}\n" for k, v in fields.items()),
+        "proc/cpuinfo": "\nCPU ".join(["processor\t: 0", *fields, "revision\t: 0\n"]),
         "sys/devices/system/cpu/possible": "0\n",
         "sys/devices/system/cpu/present": "0\n",
     }
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
-    loader = _ask(CROSS_COMPILER, "-print-file-name=ld-linux-aarch64.so.1").strip()
-    (root / "lib").symlink_to(Path(loader).resolve().parent)
-
-
-def _can_count() -> bool:
-    """A static QEMU loads no plugin, and QEMU 9 has dropped the call that the counter makes."""
-    return "-plugin" in _ask(QEMU, "-h") and bool(
-        re.search(r"version [4-8]\.", _ask(QEMU, "--version"))
-    )
-
-
-@functools.cache
-def _ask(*command: str) -> str:
-    return subprocess.run(command, capture_output=True, text=True).stdout
+    (root / "lib").symlink_to(host.loader().parent)
 
 
 def _pack(*numbers: int) -> bytes:

@@ -21,6 +21,8 @@ from core_dimorder.layout.rewrite import CONVERTING
 from core_dimorder.layout.strides import Layout, declared_layout, has_strides_of, restrided
 from core_dimorder.versions import installed
 
+__all__ = ["ELEMENTWISE", "REDUCTIONS", "SPATIAL"]
+
 _FROM_1_6 = installed() >= Version("1.6")
 
 

@@ -50,6 +50,11 @@ class MilProgram:
         self._latest_shapes: dict[str, Any] = {}
 
     @property
+    def results(self) -> int:
+        """How many of the call's arguments, at their end, are its outputs."""
+        return len(self._results)
+
+    @property
     def operators(self) -> int:
         """How many operators run, without constants and the casts of inputs and outputs."""
         return len(self._work)
