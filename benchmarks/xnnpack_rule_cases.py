@@ -67,7 +67,9 @@ def cases():
             f"layer-norm over channels, {at}": image(c, side, channel_norm(c)),
             f"reduction of channels, {at}": image(c, side, lambda x: x.mean(1, True), out=1),
             f"reduction of rows, {at}": image(c, side, lambda x: x.mean(2, True)),
-            f"reduction of an image, {at}": image(c, side, lambda x: x.mean((2, 3))[..., None, None]),
+            f"reduction of an image, {at}": image(
+                c, side, lambda x: x.mean((2, 3))[..., None, None]
+            ),
             f"broadcast-in-nhwc, {at}": image(c, side, lambda x: x.tanh() * 0.1),
         }
     for c, side in ((16, 16), (32, 16), (32, 64), (48, 64), (256, 8)):

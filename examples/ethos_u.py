@@ -1,4 +1,4 @@
-"""From a camera's NV12 frame to a label, all on an Ethos-U55: quantize, check, and write the `.pte`.
+"""From a camera's NV12 frame to a label, on an Ethos-U55: quantize, check, and write the `.pte`.
 
 python examples/ethos_u.py [OUTPUT.pte]
 

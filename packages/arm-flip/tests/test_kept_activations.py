@@ -5,7 +5,17 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from arm_lowering import INT, U55, Calls, conv, lower, lower_on_stock, make_quantizer, quantize, to_backend
+from arm_lowering import (
+    INT,
+    U55,
+    Calls,
+    conv,
+    lower,
+    lower_on_stock,
+    make_quantizer,
+    quantize,
+    to_backend,
+)
 from arm_models import batch_norm
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e

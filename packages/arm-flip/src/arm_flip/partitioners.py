@@ -17,10 +17,10 @@ from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
 from arm_flip._upstream import SupportHook, exir_ops
+from arm_flip.activations import KEPT, needed_qparams
 from arm_flip.defaults import spell_out_defaults
 from arm_flip.passes import install, require_places
 from arm_flip.rules import RULES
-from arm_flip.activations import KEPT, needed_qparams
 from arm_flip.rules.shuffles import priced_folding
 from arm_flip.support import Rejections, Support, is_conv3d, why_on_cpu, why_wrong
 from arm_flip.target import MAX_SRAM_GROWTH, Target

@@ -9,19 +9,18 @@ from executorch.exir.pass_base import ExportPass, PassResult
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from arm_flip._upstream import arm_pass_manager, arm_passes, exir_ops, inserted_passes
+from arm_flip._upstream import arm_pass_manager, arm_passes, inserted_passes
+from arm_flip.activations import KeepActivationsPass
 from arm_flip.candidates.conv3d import without_conv3d
 from arm_flip.cost.model import CostModel, in_tosa, is_too_wide
 from arm_flip.cost.reports import findings_of
 from arm_flip.cost.search import choose
 from arm_flip.defaults import spell_out_defaults
-from arm_flip.activations import KeepActivationsPass
 from arm_flip.tosa.graphs import read, write
 from arm_flip.tosa.ir import Value, in_order
 from arm_flip.tosa.marks import is_ours, mark_of
 from arm_flip.tosa.reverse import HandFlipsToVisitorPass, reverse_operator
 from core_dimorder import require_hooks
-from core_dimorder.graph import operand
 
 
 class SpellOutDefaultsPass(ExportPass):  # type: ignore[misc]

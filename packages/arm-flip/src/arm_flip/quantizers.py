@@ -3,18 +3,18 @@
 from executorch.backends.arm import quantizer as stock
 from executorch.backends.cortex_m.quantizer.node_finders import OutputNodeFinder
 from torch.fx import GraphModule
+from torchao.quantization.pt2e import FakeQuantizeBase
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from arm_flip.activations import ACTIVATIONS
 from arm_flip.defaults import spell_out_defaults
+from arm_flip.passes import install
 from arm_flip.rules import RULES_BEFORE_QUANTIZATION, rules_after_training
 from arm_flip.rules.annotations import leave_in_float
 from arm_flip.rules.boundaries import RETURN_APART
 from arm_flip.rules.int64_inputs import flipped_int64_inputs, notice, widen
-from arm_flip.activations import ACTIVATIONS
-from arm_flip.passes import install
-from arm_flip.tosa.marks import claim
-from torchao.quantization.pt2e import FakeQuantizeBase
 from arm_flip.target import Target
+from arm_flip.tosa.marks import claim
 from core_dimorder import Finding, RuleQuantizer
 from core_dimorder.camera import mixed_ranges
 from core_dimorder.graph import all_nodes, packet_of

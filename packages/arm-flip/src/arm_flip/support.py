@@ -12,7 +12,14 @@ from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
 from arm_flip.candidates.conv3d import takes_too_many_slices
-from arm_flip.target import MAX_KERNEL_HEIGHT, MAX_LENGTH, MAX_STRIDE, MAX_TAPS, Target, element_type
+from arm_flip.target import (
+    MAX_KERNEL_HEIGHT,
+    MAX_LENGTH,
+    MAX_STRIDE,
+    MAX_TAPS,
+    Target,
+    element_type,
+)
 from core_dimorder import Context
 from core_dimorder.graph import (
     arguments,
@@ -100,7 +107,9 @@ def why_wrong(node: Node, target: Target) -> str | None:
         axes = zip(given["scale_factors"] or (), shape(operand(node))[2:], shape(node)[2:])  # noqa: B905
         is_whole = all(math.isclose(scale * old, new, rel_tol=1e-6) for scale, old, new in axes)
         if not is_whole and not given["align_corners"]:
-            return "its scale_factor gives no whole size, so Arm's backend would sample other points"
+            return (
+                "its scale_factor gives no whole size, so Arm's backend would sample other points"
+            )
     return None
 
 

@@ -38,7 +38,9 @@ def _unscaled(total: Value, narrowed: Value) -> Iterator[Candidate]:
     scale, *others = {operand.args[2][0] for operand in total.operands}
     if not others and scale > 1 and math.frexp(scale)[0] == 0.5:  # Only a shift keeps every bit.
         plain = total.reading(lambda operand: _scaled(operand, operand.operands[0], 1 / scale))
-        yield Candidate("needs no scale on its operands", {narrowed: _scaled(narrowed, plain, scale)})
+        yield Candidate(
+            "needs no scale on its operands", {narrowed: _scaled(narrowed, plain, scale)}
+        )
 
 
 def _scaled(rescale: Value, x: Value, factor: float) -> Value:

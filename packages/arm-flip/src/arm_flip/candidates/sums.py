@@ -16,8 +16,8 @@ import torch
 
 from arm_flip.candidates.matches import Candidate, Match
 from arm_flip.candidates.plans import Planner
-from arm_flip.tosa.ir import Network, Value
 from arm_flip.target import MAX_KERNEL_HEIGHT, MAX_LENGTH, MAX_TAPS
+from arm_flip.tosa.ir import Network, Value
 from arm_flip.tosa.layers import add_up, is_widening, rescale
 
 _MIN_WIDTH = 8  # A narrower result leaves multipliers idle.

@@ -23,7 +23,7 @@ from arm_flip.target import Target
 from core_dimorder import Rule, optional
 from core_dimorder.camera import drop_monotonic
 
-# What the backend would get wrong is mended in its passes or left to the CPU, with or without these.
+# All are optional: what the backend would get wrong is mended in its passes, or left to the CPU.
 RULES: tuple[Rule[Target], ...] = optional(
     FOLD_CONSTANTS,
     FOLD_QUANTIZED_CONSTANTS,
@@ -43,10 +43,14 @@ RULES: tuple[Rule[Target], ...] = optional(
 )
 # Training may still follow, and optimizers and checkpoints hold on to the model's tensors. So
 # these change no tensor. The partitioner folds the rest later, into the quantized weights.
-RULES_BEFORE_QUANTIZATION: tuple[Rule[Target], ...] = optional(FOLD_FIXED_CONSTANTS, *SPELLINGS, CANCEL)
+RULES_BEFORE_QUANTIZATION: tuple[Rule[Target], ...] = optional(
+    FOLD_FIXED_CONSTANTS, *SPELLINGS, CANCEL
+)
 
 
 def rules_after_training(config: Any) -> tuple[Rule[Target], ...]:
     """These change weights or remove observers, so only post-training quantization runs them."""
     is_per_channel = getattr(config.weight, "qscheme", None) == torch.per_channel_symmetric
-    return optional(*FRONT_END, drop_monotonic, *[without_groups, norm_as_convolution] * is_per_channel)
+    return optional(
+        *FRONT_END, drop_monotonic, *[without_groups, norm_as_convolution] * is_per_channel
+    )

@@ -33,7 +33,9 @@ def undilated(x: Any, sizes: Sequence[int], windows: list[Window], qparams: QPar
 
     lowest = qparams.scale * (qparams.quant_min - qparams.zero_point) if qparams else -math.inf
     amounts, kernel = [], []
-    for length, size, (taps, stride, padding, gap) in zip(x.shape[-2:], sizes, windows, strict=True):
+    for length, size, (taps, stride, padding, gap) in zip(
+        x.shape[-2:], sizes, windows, strict=True
+    ):
         amounts[:0] = padding, max((size - 1) * stride + (taps - 1) * gap + 1 - padding - length, 0)
     x = step(partial(F.pad, pad=amounts, value=lowest), x) if any(amounts) else x
     common = [math.gcd(stride, gap) for _, stride, _, gap in windows]

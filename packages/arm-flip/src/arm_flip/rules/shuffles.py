@@ -10,9 +10,9 @@ import math
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from arm_flip.activations import is_layer
 from arm_flip.cost.model import CostModel
 from arm_flip.cost.shuffle_sketches import as_folded, as_written
-from arm_flip.activations import is_layer
 from arm_flip.target import Target
 from arm_flip.tosa.layers import NARROW
 from core_dimorder import Context, Rewrite, Rule, require, rule

@@ -113,7 +113,9 @@ def is_per_channel(value: Value) -> bool:
 
 def is_widening(value: Value) -> bool:
     """Whether `value` is a rescale of signed integers to 32 bits, with one scale."""
-    is_plain = value.op == "RESCALE" and not is_per_channel(value) and not any(value.kwargs.values())
+    is_plain = (
+        value.op == "RESCALE" and not is_per_channel(value) and not any(value.kwargs.values())
+    )
     return is_plain and value.dtype == torch.int32 and value.operands[0].dtype in NARROW
 
 

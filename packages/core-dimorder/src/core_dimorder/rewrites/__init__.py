@@ -6,4 +6,11 @@ from core_dimorder.rewrites.convolutions import Convolution
 from core_dimorder.rewrites.finite import is_finite
 from core_dimorder.rewrites.norms import INSTANCE_NORM
 
-__all__ = ["INSTANCE_NORM", "Convolution", "constant_folding", "fold_norm", "is_finite", "scale_and_shift"]
+__all__ = [
+    "INSTANCE_NORM",
+    "Convolution",
+    "constant_folding",
+    "fold_norm",
+    "is_finite",
+    "scale_and_shift",
+]
