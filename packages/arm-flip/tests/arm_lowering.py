@@ -207,6 +207,13 @@ def lower(model, inputs, target, *, stock=False, quantizer="auto", checks=None, 
     return Lowered(reference, edge, findings, tosa, cycles, sram, "NONE" if stock else "EIGHTK")
 
 
+def to_backend(program, partitioner):
+    """For `using`: the route on which no rule runs."""
+    is_ours = isinstance(*partitioner, arm_flip.TOSAPartitioner)
+    with pytest.warns(UserWarning, match="did not run") if is_ours else contextlib.nullcontext():
+        return executorch.exir.to_edge(program).to_backend(*partitioner)
+
+
 def lower_on_stock(model, inputs, target, **options):
     """Stock's lowering, or None if stock fails. An error of the model or of the test is raised."""
     try:

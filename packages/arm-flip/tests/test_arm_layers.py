@@ -17,8 +17,9 @@ from arm_lowering import (
     make_partitioner,
     make_quantizer,
     quantize,
+    to_backend,
 )
-from executorch.exir import to_edge, to_edge_transform_and_lower
+from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 
 from arm_flip import EthosUPartitioner
@@ -48,6 +49,18 @@ def test_a_reflect_pad_costs_less_and_its_findings_say_how_much():
     assert promised == pytest.approx(stock.cycles - fixed.cycles, rel=0.03)
     layout = next(finding for finding in fixed.findings if finding.rule == "layout")
     assert (layout.operator, layout.kind) == ("aten.pad.default", "rewritten")
+
+
+def test_the_faster_operators_count_against_the_budget_for_size():
+    model, x = conv(16, 16, padding_mode="reflect").eval(), torch.randn(1, 16, 32, 32)
+    program = torch.export.export(quantize(model, (x,), make_quantizer(U55, stock=True)), (x,))
+    partitioners = [make_partitioner(U55, max_growth=limit) for limit in (0, None)]
+    tight, usual, stock = (
+        len(to_edge_transform_and_lower(program, partitioner=[each]).to_executorch().buffer)
+        for each in (*partitioners, make_partitioner(U55, stock=True))
+    )
+    assert tight <= stock < usual
+    assert any("max_growth" in finding.reason for finding in partitioners[0].findings)
 
 
 def test_pixel_shuffles_cost_nothing_in_16_bits_and_under_to_backend():
@@ -132,10 +145,6 @@ def test_work_stays_on_the_cpu_if_the_npu_would_need_too_much_scratch():
 def test_a_bad_limit_on_sram_is_named(growth):
     with pytest.raises(ValueError, match="max_sram_growth is a share"):
         EthosUPartitioner(compile_spec(U55), max_sram_growth=growth)
-
-
-def to_backend(program, partitioner):
-    return to_edge(program).to_backend(*partitioner)
 
 
 @pytest.mark.parametrize("using", [to_edge_transform_and_lower, to_backend])

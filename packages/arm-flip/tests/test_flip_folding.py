@@ -9,7 +9,7 @@ from torch import nn
 
 from arm_flip import RULES
 from core_dimorder import apply_rules
-from core_dimorder.movement import reordering
+from core_dimorder.reorder import propagation
 from core_dimorder.reorder.order_transfer import carry
 
 
@@ -150,7 +150,7 @@ def test_flips_that_cannot_fold_take_linear_work(end, monkeypatch):
             return end(y)
 
         program, steps = torch.export.export(Calls(forward), (torch.ones(1, 2, 3, 4),)), []
-        monkeypatch.setattr(reordering, "carry", lambda *args: steps.append(0) or carry(*args))
+        monkeypatch.setattr(propagation, "carry", lambda *args: steps.append(0) or carry(*args))
         assert len(flips_in(apply_rules(program, RULES)[0])) >= count
         return len(steps)
 

@@ -22,9 +22,10 @@ from arm_lowering import (
     make_partitioner,
     make_quantizer,
     quantize,
+    to_backend,
 )
 from executorch.backends.arm import quantizer as stock_quantizers
-from executorch.exir import to_edge, to_edge_transform_and_lower
+from executorch.exir import to_edge_transform_and_lower
 from executorch.runtime import Runtime
 from torch.fx.passes.operator_support import OperatorSupportBase
 
@@ -144,11 +145,10 @@ def test_the_cores_entry_point_works_too(memory_format):
 @pytest.mark.parametrize("dims", [[3], [0], [0, 1, 3]], ids=str)
 @pytest.mark.sample(1)
 def test_to_backend_which_runs_no_rules_keeps_flips_on_u55(dims):
-    def using(program, partitioner):
-        return to_edge(program).to_backend(*partitioner)
-
     x, quantizer = torch.randn(1, 4, 6, 10), make_quantizer(U55, stock=True)
-    lowered = lower(Calls(lambda m, x: x.flip(dims)), (x,), U55, quantizer=quantizer, using=using)
+    lowered = lower(
+        Calls(lambda m, x: x.flip(dims)), (x,), U55, quantizer=quantizer, using=to_backend
+    )
     assert lowered.is_whole
     lowered.assert_matches(x)
 

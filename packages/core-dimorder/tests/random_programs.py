@@ -163,6 +163,8 @@ def random_program(seed, mode="fp32", steps=STEPS):
     values = [trunk[0](frame)]
     for name in draw(FRONT_END, 2 if given else rng.randint(0, 3)):
         then(name, FRONT_END[name])
+    if given:
+        then("stem", lambda s, x: s.conv(x, 4, 3, stride=2))
     convolve()
     for name in given or draw(steps, rng.randint(1, 4)):
         then(name, steps[name])

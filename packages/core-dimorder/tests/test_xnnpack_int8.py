@@ -69,7 +69,7 @@ def model_of(forward):
 
 def int8_error(model, *inputs, ours=True, entry=core_dimorder, runs=1):
     quantized = quantize(model, *inputs, quantizer=(XNNPACKQuantizer if ours else StockQuantizer)())
-    if runs > 1:
+    if "part1" in quantized.state_dict():
         quantized.part1.detach().copy_(model.part1)  # Calibration has written it.
     options = {"partitioner": None if ours else StockPartitioner()}
     run = lower(quantized, *inputs, entry=entry.to_edge_transform_and_lower, **options).load()

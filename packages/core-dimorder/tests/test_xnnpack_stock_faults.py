@@ -49,9 +49,9 @@ def test_a_batch_norm_after_a_grouped_transposed_convolution_lowers_and_quantize
 
 def test_a_folded_norm_reads_its_operand_before_a_later_write():
     def forward(layers, x):
-        y = x * 2
+        y = x * 2.0
         z = layers[0](y)
-        return y.add_(1), layers[1](z)
+        return y.add_(1.0), layers[1](z)
 
     model = Calls(forward, nn.Sequential(nn.ConvTranspose2d(4, 6, 2, 2, groups=2), norm(6))).eval()
     x = torch.randn(1, 4, 3, 3)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from camera_models import FRONTS, RAW, Camera, camera
-from coreml_lowering import FP32, assert_delegated, export, lower, rules_of
+from coreml_lowering import FP32, assert_close, assert_delegated, export, lower, rules_of
 from torch import nn
 
 
@@ -24,10 +24,10 @@ def test_a_frame_is_cropped_and_cast_and_the_rest_is_one_delegate(name):
 @pytest.mark.sample(1)
 def test_a_raw_frame_is_cast_and_the_rest_is_one_delegate(name):
     model, planes = camera(name)
-    lowered = lower(export(model, *planes))
+    lowered = lower(torch.export.export(model, planes))
     assert lowered.delegates == 1
     assert lowered.on_cpu == ["dim_order_ops._to_dim_order_copy.default"] * len(planes)
-    lowered.assert_matches(model, *planes, tolerance=5e-3)
+    assert_close(lowered.run(planes), model(*planes).detach(), 5e-3)
 
 
 def test_a_label_map_needs_no_softmax():
@@ -37,4 +37,4 @@ def test_a_label_map_needs_no_softmax():
     model = Camera(lambda x: (x.flip(1) - 0.5) * 4, nn.Conv2d(3, 5, 3), labels)
     lowered = assert_delegated(model, torch.rand(1, 3, 16, 16), **FP32)
     assert rules_of(lowered) == ["fold-front-end", "drop-monotonic"]
-    assert lowered.mil_operators == ["conv", "upsample_bilinear", "reduce_argmax"]
+    assert lowered.mil_operators == ["sub", "conv", "upsample_bilinear", "reduce_argmax"]

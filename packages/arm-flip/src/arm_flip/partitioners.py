@@ -4,6 +4,7 @@ import copy
 import math
 import numbers
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from executorch.backends.arm import ethosu, vgf
@@ -54,6 +55,7 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
         super().__init__(compile_spec, *args, **kwargs)
         self.max_sram_growth: float = float(max_sram_growth)
         self._reasons: dict[Node, str] = {}
+        self._spare = 0.0
 
     @property
     def _target(self) -> Target:
@@ -64,6 +66,7 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
         if self._target.vela_flags and (folding := priced_folding(rewritten, self._target)):
             rewritten, later = self._apply((*self.rules, folding), rewritten)
             findings = [finding for finding in findings if finding.kind != "refused"] + later
+        self._spare = self.spare_bytes(rewritten)
         if not self._may_break_the_scratch_limit(rewritten, findings) or self._lowers(rewritten):
             return rewritten, findings
         users_own = self.rules[: len(self.rules) - len(self.RULES)]
@@ -107,7 +110,9 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
         # Stock refuses a layer whose ReLU6 it cannot drop, but not one with a ReLU. We keep both.
         for node in filter(needed_qparams, nodes):
             node.target, node.args = exir_ops.edge.aten.relu.default, node.args[:1]
-        result, target = super().place(program), self._target
+        result = super().place(program)
+        spare = self._spare if self.rules_ran else self.spare_bytes(program)
+        target = replace(self._target, max_flash_growth=spare / (len(result.partition_tags) or 1))
         for node in nodes:  # A partitioner may not change the graph.
             node.target, node.args = given[node]
         for node in all_nodes(result.tagged_exported_program.graph_module):
@@ -164,4 +169,5 @@ class _Trial(EthosUPartitioner):
     """Lowers a copy of a program whose rules have been applied, to see whether it fits."""
 
     def rewrite(self, program: ExportedProgram) -> tuple[ExportedProgram, list[Finding]]:
+        self._spare = self.spare_bytes(program)
         return self._apply((), program)

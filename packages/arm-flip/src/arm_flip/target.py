@@ -36,6 +36,7 @@ class Target:
     vela_flags: tuple[str, ...] = ()
     max_scratch: float = math.inf
     max_sram_growth: float = MAX_SRAM_GROWTH
+    max_flash_growth: float = math.inf  # In bytes, for one delegate.
 
     @classmethod
     def of(cls, compile_spec: Any, max_sram_growth: float = MAX_SRAM_GROWTH) -> Self:

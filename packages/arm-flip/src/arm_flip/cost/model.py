@@ -84,7 +84,9 @@ class CostModel:
         return self._prices[key]
 
     def allows(self, ours: Cost, stock: Cost) -> bool:
-        """Whether a delegate that costs `ours` keeps the target's limits on memory."""
+        """Whether a delegate that costs `ours` keeps the target's limits on memory and size."""
+        if ours.flash - stock.flash > self.target.max_flash_growth:
+            return False
         grows_too_much = ours.sram - stock.sram > self.target.max_sram_growth * stock.sram
         return ours.scratch <= self.target.max_scratch and not grows_too_much
 

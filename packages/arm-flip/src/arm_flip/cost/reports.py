@@ -32,6 +32,8 @@ def _why_not(faster: Cost, stock: Cost, target: Target) -> str:
     if faster.scratch > target.max_scratch:
         limit = f"max_scratch_size is {target.max_scratch:,}"
         return f"needs {faster.scratch:,} bytes of scratch, and {limit}"
+    if (added := faster.flash - stock.flash) > target.max_flash_growth:
+        return f"would add {added:,} bytes to the program: pass a larger max_growth to allow it"
     growth = math.ceil(100 * (faster.sram / stock.sram - 1)) / 100 if stock.sram else math.inf
     return (
         f"would raise SRAM from {stock.sram:,} to {faster.sram:,} bytes: "

@@ -32,14 +32,15 @@ _FEATURES = {
 
 @dataclass(frozen=True)
 class Cost:
-    """Cycles, and bytes of SRAM and of scratch. All are infinite if Vela fails on the graph."""
+    """Cycles, and bytes of SRAM, scratch and flash. All are infinite if Vela fails on the graph."""
 
     cycles: float
     sram: float = 0
     scratch: float = 0
+    flash: float = 0
 
 
-FAILS = Cost(math.inf, math.inf, math.inf)
+FAILS = Cost(math.inf, math.inf, math.inf, math.inf)
 
 
 class _Settings(NamedTuple):

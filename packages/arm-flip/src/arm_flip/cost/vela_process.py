@@ -13,8 +13,8 @@ from ethosu import regor
 
 def estimate(
     tosa: bytes, accelerator: str, system: str, options: str, has_weights_on_chip: bool
-) -> tuple[int, int, int] | None:
-    """The cycles, SRAM and scratch that Vela's command line would report, or None if it refuses."""
+) -> tuple[int, int, int, int] | None:
+    """The cycles, SRAM, scratch and flash that Vela would report, or None if it refuses."""
     try:
         model = regor.compile(accelerator, tosa, "TOSA", system, options=options)
     except Exception:  # Any exception of C++ can arrive here.
@@ -24,7 +24,8 @@ def estimate(
     sram = peaks.get("sram", 0)
     if has_weights_on_chip and "onchipflash" not in peaks:
         sram -= report.readOnlyPeakUsage  # Weights that share the SRAM are reported apart.
-    return report.totalCycles, sram, model.scratch.size
+    flash = len(model.command_stream) + len(model.read_only.data)
+    return report.totalCycles, sram, model.scratch.size, flash
 
 
 def main() -> None:

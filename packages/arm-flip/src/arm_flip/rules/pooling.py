@@ -32,7 +32,7 @@ def undilated(x: Any, sizes: Sequence[int], windows: list[Window], qparams: QPar
         return DEQUANTIZE(QUANTIZE(y, *qparams), *qparams) if qparams else y
 
     lowest = qparams.scale * (qparams.quant_min - qparams.zero_point) if qparams else -math.inf
-    amounts, kernel = [], []
+    amounts, kernel = list[int](), list[int]()
     for length, size, (taps, stride, padding, gap) in zip(
         x.shape[-2:], sizes, windows, strict=True
     ):

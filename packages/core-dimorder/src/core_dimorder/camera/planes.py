@@ -88,7 +88,7 @@ def sum_of_planes(
         for index, x in enumerate(sources := list(sources)):
             read = sum(p.step * height // p.repeats for p in planes if p.source == index)
             sources[index] = as_floats(x) if read * batch * runs > 0.9 * x.numel() else x
-        terms = []
+        terms: list[Tensor] = []
         for plane, matrix in zip(planes, matrices, strict=True):
             x = as_floats(plane.of(sources[plane.source], batch, height, runs))
             x = mix(x, matrix, None if terms else offset)

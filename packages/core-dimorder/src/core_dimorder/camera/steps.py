@@ -78,7 +78,9 @@ def _is_step(node: Node, of_planes: bool) -> bool:
     if name == "conv2d":  # A matrix of colours.
         return of_planes and shape(arguments(node)["weight"]) == (3, 3, 1, 1)
     if is_tensor(node) and (is_arithmetic(node) or is_cast(node) or node.target is DEQUANTIZE):
-        is_whole = all(not dtype(each).is_floating_point for each in node.all_input_nodes)
+        is_whole = not any(
+            is_tensor(n) and dtype(n).is_floating_point for n in node.all_input_nodes
+        )
         is_exact = is_whole and (is_cast(node) or name in ("add", "sub"))
         return dtype(node) == torch.float32 or (is_exact and dtype(node).itemsize > 1)
     if name == "copy":  # A write of floats into bytes truncates them, which the probe would miss.

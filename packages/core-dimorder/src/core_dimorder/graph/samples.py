@@ -25,7 +25,7 @@ def sizes_to_try(inputs: Sequence[Node]) -> list[Sizes]:
     dynamic = [number.node for number in numbers if isinstance(number, SymInt)]
     if not dynamic:
         return [{}]
-    env = dynamic[0].shape_env
+    env: Any = dynamic[0].shape_env
     symbols = sorted({symbol for each in dynamic for symbol in each.expr.free_symbols}, key=str)
     first = {symbol: example(env.create_symintnode(symbol, hint=None)) for symbol in symbols}
     second = dict(first)

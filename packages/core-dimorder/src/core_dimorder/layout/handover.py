@@ -57,8 +57,8 @@ class Handover:
             return program
         program = without_layouts(program)
         first, *others = self.partitioners
-        absorbs = boundary.has_channels_last and backend(first.backend_id).transposes
-        absorbs = absorbs and not rejects_copies(program)
+        transposes = backend(first.backend_id).transposes
+        absorbs = boundary.has_channels_last and transposes and not rejects_copies(program)
         has_xnnpack = any(each.backend_id == XNNPACK for each in self.partitioners)
         program = xnnpack_gate.bypass_clones(program) if has_xnnpack else program
         is_at_risk = has_xnnpack and xnnpack_faults.mendable(program, program.graph.nodes)

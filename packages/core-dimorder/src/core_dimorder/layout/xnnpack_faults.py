@@ -102,10 +102,10 @@ def mend(draft: ProgramDraft, share: Collection[Node]) -> list[Finding]:
                 reader.replace_input_with(shared, own)
                 reason = rewrite.reason
                 findings.append(Finding.at(node, rule=RULE, kind="rewritten", reason=reason))
-    for value, reader in _overtaken_readers(share):
-        own = insert_call(reader, value.target, *value.args, **value.kwargs)
+    for shared, reader in _overtaken_readers(share):
+        own = insert_call(reader, shared.target, operand(shared), *shared.args[1:], **shared.kwargs)
         own.meta |= _tag_of(reader)
-        reader.replace_input_with(value, own)
+        reader.replace_input_with(shared, own)
         reason = f"given a dequantize of its own: XNNPACK {_OVERTAKES}"
         findings.append(Finding.at(reader, rule=RULE, kind="rewritten", reason=reason))
     for node in _exposed_softmaxes(share):

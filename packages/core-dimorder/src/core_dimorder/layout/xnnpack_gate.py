@@ -42,11 +42,14 @@ def partition(
     `will_mend` leaves in the delegate what `xnnpack_faults.mend` can put right afterwards.
     """
     refused: dict[Node, str] = {}
-    gated = copy.copy(partitioner)
-    configs = partitioner.target_partitioner_configs.items()
-    gated.target_partitioner_configs = {name: _without(refused, each) for name, each in configs}
+    configs = partitioner.target_partitioner_configs
     while True:
-        result = place(gated, program)
+        # A copy of the partitioner would lose what a user's subclass records.
+        partitioner.target_partitioner_configs = {n: _without(refused, configs[n]) for n in configs}
+        try:
+            result = place(partitioner, program)
+        finally:
+            partitioner.target_partitioner_configs = configs
         tagged = [node for node in program.graph.nodes if TAG in node.meta]
         found = dict(_faults(tagged))
         if not will_mend:

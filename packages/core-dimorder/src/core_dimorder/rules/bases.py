@@ -15,7 +15,9 @@ from torch.fx import GraphModule, Node
 
 from core_dimorder.findings import Finding
 from core_dimorder.graph import graph_modules
+from core_dimorder.graph.drafts import ProgramDraft
 from core_dimorder.graph.state import initialized_buffers, store_initial_values, without_gradients
+from core_dimorder.rules.budget import Budget
 from core_dimorder.rules.driver import Model, apply_rules
 from core_dimorder.rules.functional import functionalize
 from core_dimorder.rules.rule import Rule
@@ -115,6 +117,11 @@ class RulePartitioner(_RunsRules):
     def rewrite(self, program: ExportedProgram) -> tuple[ExportedProgram, list[Finding]]:
         """A copy of an ATen `program` with the rules applied. Override it to do more."""
         return self.apply(program, self.rules)
+
+    def spare_bytes(self, program: ExportedProgram) -> float:
+        """Each method's share of the budget that is left, once the rules have made `program`."""
+        budget = Budget(ProgramDraft(program, in_place=True), self._scope)
+        return budget.spare / (len(self._scope.others) + 1)
 
     def place(self, program: ExportedProgram) -> PartitionResult:
         """Stock's `partition`. Override it to decide otherwise, or to `report` on the result."""

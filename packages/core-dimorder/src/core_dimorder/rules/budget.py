@@ -26,7 +26,7 @@ class Budget:
     def __init__(self, draft: Draft, scope: Scope) -> None:
         self._draft, self._scope = draft, scope
         self._own = draft.tensors()
-        self._spent = 0
+        self._spent = scope.extra_bytes
 
     @cached_property
     def _held(self) -> Counter[_Key]:

@@ -70,6 +70,8 @@ def apply_rules(
         with contextlib.suppress(_ReplayError):
             findings = driver.run()
             break
+    if scope:
+        scope.extra_bytes += sum(rewrite.extra_bytes for *_, rewrite in driver.made)
     for finding in search.dropped.values():
         warnings.warn(str(finding), stacklevel=2)
     return cast("Model", draft.finish()), [*findings, *search.dropped.values()]
@@ -109,7 +111,7 @@ class _Driver:
         self._graphs = [module.graph for module in graph_modules(draft.root)]
         #: None after a rewrite that changes the values on purpose.
         self._reference: Reference | None = search.original
-        self._made: list[tuple[_Place, Finding, Rewrite]] = []
+        self.made: list[tuple[_Place, Finding, Rewrite]] = []
         self._rewrites: list[Finding] = []
         self._refusals: list[Finding] = []
         self._max_rewrites = _MAX_REWRITES_PER_NODE * len(self._nodes())
@@ -117,11 +119,11 @@ class _Driver:
 
     def run(self) -> list[Finding]:
         done = -1
-        while done < len(self._made):
+        while done < len(self.made):
             # Only a sweep that changes nothing knows which refusals still stand.
             self._refusals.clear()
             self._context.memo.clear()
-            done = len(self._made)
+            done = len(self.made)
             pending = self._nodes()[::-1]
             while pending:
                 pending += reversed(self._visit(pending.pop()))
@@ -203,15 +205,15 @@ class _Driver:
         finding = Finding.at(
             node, rule=rule.name, kind="rewritten", reason=rewrite.reason, cycles=rewrite.cycles
         )
-        if len(self._made) >= self._max_rewrites:
+        if len(self.made) >= self._max_rewrites:
             raise RuntimeError(f"Rule {rule.name!r} never stops rewriting:\n{finding}")
         draft, search = self._draft, self._search
         if rewrite.changes_values:
             self._check_values()
-            self._reference, search.passed = None, max(search.passed, len(self._made) + 1)
+            self._reference, search.passed = None, max(search.passed, len(self.made) + 1)
         elif self._reference is None:
             self._reference = Reference(copy_graphs(draft.root), draft.state_by_name())
-        self._made.append((place, finding, rewrite))
+        self.made.append((place, finding, rewrite))
         self._rewrites.append(finding)
         readers = [user for old in rewrite.replacements for user in old.users]
         try:
@@ -219,25 +221,25 @@ class _Driver:
         except Exception as error:
             may_drop = rule.is_optional and not rewrite.is_needed
             self._drop_or_raise(rule, node, place, error, may_drop=may_drop)
-            search.passed = min(search.passed, len(self._made) - 1)
+            search.passed = min(search.passed, len(self.made) - 1)
             raise _ReplayError from error
         self._context._update([*added, *readers, *(user for user, _ in rewrite.constants)])
-        if len(self._made) - search.passed >= search.interval:
+        if len(self.made) - search.passed >= search.interval:
             self._check_values()
         return added
 
     def _check_values(self) -> None:
         search = self._search
-        if self._reference is None or (unchecked := len(self._made) - search.passed) <= 0:
+        if self._reference is None or (unchecked := len(self.made) - search.passed) <= 0:
             return
         cause = self._reference.difference(self._draft)
         self._obstacle = self._obstacle or self._reference.obstacle
         if cause is None:
-            search.passed, search.interval = len(self._made), 2 * search.interval
+            search.passed, search.interval = len(self.made), 2 * search.interval
             return
         search.interval = max(unchecked // 8, 1)
         if unchecked == 1:
-            place, finding, rewrite = self._made[-1]
+            place, finding, rewrite = self.made[-1]
             if rewrite.is_needed:
                 _fail(finding, cause)
             search.drop(place, finding, f"{cause}. If it is meant to, set changes_values=True")

@@ -28,7 +28,7 @@ aten = torch.ops.aten
 
 _REASON = "written out of place, since quantization would lose the write"
 # No quantizer knows the functional forms of these writes.
-_PLAIN = {
+_PLAIN: Any = {
     aten.copy.default: lambda x, new, *_: new.to(x.dtype).expand_as(x).clone(),
     aten.fill.Tensor: lambda x, new: new.to(x.dtype).expand_as(x).clone(),
     aten.fill.Scalar: torch.full_like,

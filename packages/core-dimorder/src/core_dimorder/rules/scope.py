@@ -32,6 +32,8 @@ class Scope:
     others: list[ExportedProgram] = field(default_factory=list)
     #: The tensors that the methods store before any rule runs.
     original: list[Tensor] = field(default_factory=list)
+    #: What rewrites have added besides tensors.
+    extra_bytes: int = 0
     _written: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:

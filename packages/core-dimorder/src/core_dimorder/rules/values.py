@@ -67,7 +67,7 @@ class Reference:
         """For each size, the samples that run, up to the first whose results hold no NaN."""
         inputs = self._root.graph.find_nodes(op="placeholder")
         inputs = [node for node in inputs if node.name not in self._state]
-        runs, failure = [], None
+        runs, failure = list[tuple[Sample, Results]](), None
         for sizes in sizes_to_try(inputs):
             for sample in samples(inputs, sizes):
                 try:

@@ -21,12 +21,12 @@ from core_dimorder.rules.rule import Rewrite
 from core_dimorder.xnnpack.rules.forecasts import can_slice, require_finite, require_support
 
 
-def along_time(x: Tensor, kernel: Tensor, bias: Tensor, settings: list[Any], groups: int) -> Tensor:
-    """`F.conv3d` of a kernel along time alone. `settings` are its stride, padding and dilation."""
+def along_time(x: Tensor, kernel: Tensor, bias: Tensor, *settings: Any) -> Tensor:
+    """`F.conv3d` of a kernel along time alone. `settings` are its arguments from the stride on."""
     _, channels, depth, height, width = x.shape
     image = x.contiguous().reshape(-1, channels, depth, height * width)
-    stride, padding, dilation = (each[:2] for each in settings)
-    result = F.conv2d(image, kernel, bias, stride, padding, dilation, groups)
+    stride, padding, dilation, groups = settings
+    result = F.conv2d(image, kernel, bias, stride[:2], padding[:2], dilation[:2], groups)
     return result.reshape(-1, *result.shape[1:3], height, width)
 
 
@@ -52,10 +52,10 @@ def conv3d(node: Node, context: Context) -> Rewrite:
     else:
         result = node
     kernel, offset = (each.detach().to(dtype(x)) for each in (kernel, offset))
-    settings = [(list(each) * 3)[:3] for each in (stride, padding, dilation)]
+    settings: Any = [*((list(each) * 3)[:3] for each in (stride, padding, dilation)), groups]
     if volumes.lies_along_time(shape(weight)[2:], *settings[:2]):
-        replacement = partial(along_time, x, kernel[..., 0], offset, settings, groups)
+        replacement = partial(along_time, x, kernel[..., 0], offset, *settings)
     else:
         stacked = volumes.stacked_kernel(kernel)
-        replacement = partial(volumes.conv3d_in_2d, x, stacked, offset, *settings, groups)
+        replacement = partial(volumes.conv3d_in_2d, x, stacked, offset, *settings)
     return Rewrite("rewritten as a 2-D convolution", {result: replacement}, origin=node)
