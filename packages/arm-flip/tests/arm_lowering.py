@@ -207,6 +207,14 @@ def lower(model, inputs, target, *, stock=False, quantizer="auto", checks=None, 
     return Lowered(reference, edge, findings, tosa, cycles, sram, "NONE" if stock else "EIGHTK")
 
 
+def stock_and_fixed(model, x, target, *, bits=8, **options):
+    """Both lowerings of the model as stock quantizes it."""
+    quantized = quantize(model.eval(), (x,), make_quantizer(target, stock=True, bits=bits))
+    return (
+        lower(quantized, (x,), target, stock=s, quantizer=None, **options) for s in (True, False)
+    )
+
+
 def to_backend(program, partitioner):
     """For `using`: the route on which no rule runs."""
     is_ours = isinstance(*partitioner, arm_flip.TOSAPartitioner)

@@ -17,20 +17,13 @@ from arm_lowering import (
     make_partitioner,
     make_quantizer,
     quantize,
+    stock_and_fixed,
     to_backend,
 )
 from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 
 from arm_flip import EthosUPartitioner
-
-
-def stock_and_fixed(model, x, target, *, bits=8, **options):
-    """Both lowerings of the model as stock quantizes it."""
-    quantized = quantize(model.eval(), (x,), make_quantizer(target, stock=True, bits=bits))
-    return (
-        lower(quantized, (x,), target, stock=s, quantizer=None, **options) for s in (True, False)
-    )
 
 
 def test_a_reflect_pad_costs_less_and_its_findings_say_how_much():
@@ -52,12 +45,13 @@ def test_a_reflect_pad_costs_less_and_its_findings_say_how_much():
 
 
 def test_the_faster_operators_count_against_the_budget_for_size():
-    model, x = conv(16, 16, padding_mode="reflect").eval(), torch.randn(1, 16, 32, 32)
-    program = torch.export.export(quantize(model, (x,), make_quantizer(U55, stock=True)), (x,))
-    partitioners = [make_partitioner(U55, max_growth=limit) for limit in (0, None)]
+    """A transpose of few channels is faster as a convolution, which has weights."""
+    model, x = conv(3, 3, 1).eval(), torch.randn(1, 3, 32, 32)
+    program = torch.export.export(quantize(model, (x,), make_quantizer(U85, stock=True)), (x,))
+    partitioners = [make_partitioner(U85, max_growth=limit) for limit in (0, None)]
     tight, usual, stock = (
         len(to_edge_transform_and_lower(program, partitioner=[each]).to_executorch().buffer)
-        for each in (*partitioners, make_partitioner(U55, stock=True))
+        for each in (*partitioners, make_partitioner(U85, stock=True))
     )
     assert tight <= stock < usual
     assert any("max_growth" in finding.reason for finding in partitioners[0].findings)

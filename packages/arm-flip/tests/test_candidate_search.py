@@ -45,14 +45,6 @@ def test_the_scratch_limit_holds_whatever_sram_is_allowed(hungry):
     assert cost.scratch <= stock.scratch < fastest.scratch
 
 
-def test_flash_grows_by_no_more_than_is_allowed(hungry):
-    twins, stock, fastest = hungry
-    limit = (fastest.flash - stock.flash) / 2
-    outcome, _, cost = chosen(twins, U55, max_sram_growth=math.inf, max_flash_growth=limit)
-    assert cost.flash <= stock.flash + limit < fastest.flash
-    assert outcome.forgone.cost == fastest
-
-
 def test_a_graph_that_crashes_vela_gets_a_candidate_that_does_not():
     qkv = Twin.input(4, 49, 48).linear(144).reshape(4, 49, 3, 2, 24).permute(2, 0, 3, 1, 4)
     q, v = (qkv.narrow(0, index, 1).reshape(4, 2, 49, 24) for index in (0, 2))

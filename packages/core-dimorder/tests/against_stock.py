@@ -13,12 +13,6 @@ SHARE, ALLOWANCE = 0.1, 256 * 1024
 _TOOLCHAINS = ("executorch", "torchao", "core_dimorder", "coreml_padfix", "arm_flip")
 
 
-def excuse(case, listed):
-    """End a test in which both sides failed. That proves nothing, so it needs a `listed` reason."""
-    assert case in listed, f"Both sides fail on {case}. Mend that, or list it with its reason."
-    pytest.skip(f"both sides fail: {listed[case]}")
-
-
 def planned_bytes(program):
     plans = program.executorch_program.execution_plan
     return max(sum(plan.non_const_buffer_sizes) for plan in plans)

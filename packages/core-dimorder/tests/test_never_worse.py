@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from against_stock import assert_costs_no_more, excuse
+from against_stock import assert_costs_no_more
 from dimorder_harness import PARTITIONERS, fails, lower, lower_on_stock
 from torch import nn
 
@@ -42,8 +42,6 @@ def assign(x, y):
 WRITES = [lambda x, y: x.relu_(), lambda x, y: x.add_(y.clone()), lambda x, y: x.mul_(2), assign]
 FLOAT_STEPS = [lambda x, y: x.sigmoid(), lambda x, y: x.softmax(-1), lambda x, y: x.tanh() * y]
 DTYPES = (torch.float32,) * 4 + (torch.int32, torch.int64)
-# The programs that neither side gets right, and why. On any other, that fails the test.
-BOTH_FAIL = {26: "torch's functionalization misses a write to what an einsum returned as a view"}
 
 
 class Program(nn.Module):
@@ -90,16 +88,10 @@ def random_program(seed):
 @pytest.mark.sample(2, per="target")
 def test_it_matches_eager_wherever_stock_does_and_delegates_as_much(seed, target):
     model, inputs = random_program(seed)
-    try:
-        ours = lower(model, *inputs, target=target)
-    except Exception:
-        if not fails(lambda: lower_on_stock(model, *inputs, target=target)):
-            raise
-        excuse(seed, BOTH_FAIL)
-    stock = lower_on_stock(model, *inputs, target=target)
-    if fails(lambda: ours.assert_matches(model, inputs)):
-        assert fails(lambda: stock.assert_matches(model, inputs)), "right only on stock"
-        excuse(seed, BOTH_FAIL)
+    ours, stock = (each(model, *inputs, target=target) for each in (lower, lower_on_stock))
+    ours.assert_matches(model, inputs)
+    if fails(lambda: stock.assert_matches(model, inputs)):
+        return
     with torch.no_grad():
         expected = model(*inputs)
     orders = ours.dim_orders("outputs")

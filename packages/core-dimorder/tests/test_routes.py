@@ -11,7 +11,7 @@ from executorch import exir
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuantizer
 from executorch.exir.backend.test.op_partitioner_demo import AddMulPartitionerDemo
 from torch import nn
-from xnnpack_lowering import StockPartitioner, error, norm, quantize, rewrites
+from xnnpack_lowering import StockPartitioner, error, lower, norm, quantize, rewrites
 
 import core_dimorder
 from core_dimorder.xnnpack import XnnpackPartitioner
@@ -113,3 +113,20 @@ def test_a_fallback_makes_no_operators_for_the_first_backend(entry):
     assert "XnnpackBackend" in {each.id for each in Pte(edge).plan().delegates}
     unlowered = export(model, x)
     assert rewrites(XnnpackPartitioner().rewrite(unlowered)[1])
+
+
+@pytest.mark.parametrize("entry", [exir, core_dimorder], ids=lambda entry: entry.__name__)
+@pytest.mark.parametrize("equation", ["nchw->ncwh", "nchw->nchw"])
+@pytest.mark.sample(2)
+def test_a_write_reaches_the_view_that_an_einsum_gives(entry, equation):
+    def forward(x):
+        y = x.tanh()
+        view = torch.einsum(equation, y)
+        y.add_(1.0)
+        view.mul_(2.0)
+        return view + 1.0, y + 1.0
+
+    model, x = Calls(forward), torch.randn(1, 2, 3, 3)
+    assert error(lower(model, x, entry=entry.to_edge_transform_and_lower).load(), model, x) < 1e-6
+    stock = lower(model, x, partitioner=StockPartitioner())
+    assert error(stock.load(), model, x) > 0.1, "stock has since caught up"

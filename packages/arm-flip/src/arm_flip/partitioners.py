@@ -25,7 +25,7 @@ from arm_flip.rules import RULES
 from arm_flip.rules.shuffles import priced_folding
 from arm_flip.support import Rejections, Support, is_conv3d, why_on_cpu, why_wrong
 from arm_flip.target import MAX_SRAM_GROWTH, Target
-from arm_flip.tosa.marks import leave_mark
+from arm_flip.tosa.marks import claim, leave_mark
 from core_dimorder import Context, Finding, Rule, RulePartitioner, require_hooks
 from core_dimorder.graph import all_nodes, operator_of
 from core_dimorder.movement import is_flip
@@ -117,7 +117,7 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
             node.target, node.args = given[node]
         for node in all_nodes(result.tagged_exported_program.graph_module):
             is_delegated = node.meta.get("delegation_tag") in result.partition_tags
-            if is_flip(node):
+            if is_flip(node) and not self.only_gates:
                 self.report([self._placement(node, is_delegated=is_delegated)])
             elif fault := why_wrong(node, target):
                 reason = f"stays on the CPU: {fault}"
@@ -128,7 +128,9 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
             elif is_delegated and needed_qparams(node):
                 kept = Finding.at(node, rule="keep-activation", kind="rewritten", reason=KEPT)
                 self.report([kept])
-            if is_delegated and operator_of(node):
+            if is_delegated and self.only_gates:
+                claim(node)
+            elif is_delegated and operator_of(node):
                 leave_mark(node, target, self.findings)
         if result.partition_tags:
             install()
@@ -152,7 +154,7 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
         stock, any_axes = (
             SupportHook.operator_support(each, program, rejections) for each in (self, unrestricted)
         )
-        if _TAKES_NO_MORE in program.graph.output_node().meta.get("custom", {}):
+        if self.only_gates or _TAKES_NO_MORE in program.graph.output_node().meta.get("custom", {}):
             any_axes = stock
         return Support(self._target, Context.of(program), stock, any_axes, rejections)
 

@@ -23,6 +23,7 @@ from core_dimorder.layout.notices import changes_from_eager, changes_from_stock
 from core_dimorder.layout.xnnpack_faults import read_on_each_run
 from core_dimorder.manager import LayoutProgramManager, Method
 from core_dimorder.rules.bases import FIRST_BACKEND, backend_id, introduce_methods
+from core_dimorder.rules.functional import with_declared_views
 from core_dimorder.versions import require_hooks
 
 
@@ -76,7 +77,7 @@ def to_edge_transform_and_lower(
         given = partitioner.get(name, []) if isinstance(partitioner, dict) else partitioner or []
         steps[name] = _EdgeSteps(boundary, Handover(given, shared))
         everyone += [each.partitioner for each in steps[name].handover.partitioners]
-        contiguous[name] = without_gradients(make_contiguous(program))
+        contiguous[name] = without_gradients(make_contiguous(with_declared_views(program)))
         if given:
             contiguous[name].graph_module.meta[FIRST_BACKEND] = backend_id(given[0])
         if XNNPACK in map(backend_id, given):

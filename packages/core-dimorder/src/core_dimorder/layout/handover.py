@@ -77,14 +77,13 @@ class Handover:
         return program
 
 
-def _with_coreml_gate(given: Partitioner) -> Any:
-    """For stock's Core ML partitioner, coreml-padfix's with the same settings and no rewrites."""
-    package = "executorch.backends.apple.coreml"
-    if type(given).__module__.startswith(package):
-        for add_on in entry_points(group="core_dimorder.counterparts", name=package):
-            if make := add_on.load().get(type(given)):
-                vars(ours := make(given)).update(vars(given), rewrite=lambda program: (program, []))
-                return ours
+def _with_gate(given: Partitioner) -> Any:
+    """For a stock partitioner that an add-on knows, the add-on's, with the same settings."""
+    for add_on in entry_points(group="core_dimorder.counterparts"):
+        is_known = type(given).__module__.startswith(add_on.name)
+        if is_known and (make := add_on.load().get(type(given))):
+            vars(ours := make(given)).update(vars(given), only_gates=True)
+            return ours
     return given
 
 
@@ -93,7 +92,7 @@ class _Steered(Partitioner):  # type: ignore[misc]
 
     def __init__(self, partitioner: Partitioner, shared: Collection[str]) -> None:
         super().__init__()
-        self.partitioner, self._shared = _with_coreml_gate(partitioner), shared
+        self.partitioner, self._shared = _with_gate(partitioner), shared
         self._is_exchanged = self.partitioner is not partitioner
         self._tags: dict[str, Any] | None = None
         self.backend_id = backend_id(partitioner)

@@ -19,7 +19,7 @@ from core_dimorder.graph.drafts import ProgramDraft
 from core_dimorder.graph.state import initialized_buffers, store_initial_values, without_gradients
 from core_dimorder.rules.budget import Budget
 from core_dimorder.rules.driver import Model, apply_rules
-from core_dimorder.rules.functional import functionalize
+from core_dimorder.rules.functional import functionalize, with_declared_views
 from core_dimorder.rules.rule import Rule
 from core_dimorder.rules.scope import Scope
 from core_dimorder.versions import require_hooks
@@ -94,6 +94,9 @@ class RulePartitioner(_RunsRules):
     say where a model starts, so there it also keeps what it held before.
     """
 
+    #: Whether this stands in for stock's, only to keep it from the faults that we know.
+    only_gates = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_hooks(Partitioner, "transform_for_pre_decomposition", "partition")
         super().__init__(*args, **kwargs)
@@ -138,13 +141,13 @@ class RulePartitioner(_RunsRules):
         if program.dialect != "EDGE":
             try:
                 self._scope.take(program)
-                program, findings = self.rewrite(program)
+                program, findings = (program, []) if self.only_gates else self.rewrite(program)
             except BaseException:
                 self._forget_methods()
                 self._rewritten, self._is_partitioning = [], True
                 raise
             self.report(findings)
-            program = without_gradients(program)
+            program = without_gradients(with_declared_views(program))
             self.initialized |= initialized_buffers(program)
         if program is not exported_program:
             program.graph_module.meta[FIRST_BACKEND] = first

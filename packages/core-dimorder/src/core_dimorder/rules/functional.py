@@ -7,11 +7,13 @@ Each quantized operator reads a dequantized copy of its operand. So a write reac
 its own result, but no other view of that memory, and no buffer. Other writes stay as they are.
 """
 
+from functools import partial
 from operator import getitem
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
@@ -19,7 +21,7 @@ from torch.fx.node import map_arg
 from core_dimorder._upstream import faking, is_control_flow
 from core_dimorder.findings import Finding
 from core_dimorder.graph import aliasing, dtype, is_tensor, reachable
-from core_dimorder.graph.drafts import ModuleDraft
+from core_dimorder.graph.drafts import ModuleDraft, ProgramDraft
 from core_dimorder.graph.restriding import insert_call
 from core_dimorder.rules.splicing import inline
 from core_dimorder.rules.tracing import fresh
@@ -45,6 +47,25 @@ def functionalize(model: GraphModule) -> tuple[GraphModule, list[Finding]]:
         findings.append(Finding.at(write, rule="functionalize", kind="rewritten", reason=_REASON))
         _take_out_of_place(draft, write)
     return draft.finish(), findings
+
+
+def with_declared_views(program: ExportedProgram) -> ExportedProgram:
+    """Spell out each einsum that is a written view, which functionalization takes for a copy."""
+
+    def is_missed(node: Node) -> bool:
+        is_view = node.target is aten.einsum.default and aliasing.viewed_by(node)
+        return bool(is_view) and aliasing.is_written(node)
+
+    if not any(map(is_missed, program.graph.nodes)):
+        return program
+    draft = ProgramDraft(program)
+    for node in filter(is_missed, list(draft.root.graph.nodes)):
+        (x,) = node.all_input_nodes
+        with faking(draft.fake_mode):
+            traced = make_fx(partial(torch.einsum, node.args[0]))(fresh(x.meta["val"]))
+        node.replace_all_uses_with(inline(draft, node, node, traced, [x], []))
+        node.graph.erase_node(node)
+    return draft.finish()
 
 
 def _base(node: Node) -> list[Node]:
