@@ -31,6 +31,7 @@ CHEAPER = {
     "mean on U55": ("sum", U55, excite, (1, 32, 32, 32)),
     "mean of a prime size": ("sum", U85, excite, (1, 32, 7, 13)),
     "mean of a batch": ("sum", U85, excite, (2, 32, 8, 8)),
+    "last mean": ("sum", U85, lambda m, x: m.a(x).mean((2, 3)), (1, 32, 16, 16)),
     "mean of rows": ("sum", U85, lambda m, x: m.a(x).mean(2, keepdim=True), (1, 32, 16, 16)),
     "sum of three": ("rescale", U55, three_terms, (1, 32, 16, 16)),
     "softmax": ("rescale", U55, lambda m, x: m.a(x).softmax(1), (1, 32, 16, 16)),

@@ -10,7 +10,7 @@ An average pooling is no faster, and would round the mean to the steps of its in
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -32,12 +32,23 @@ def sum_matches(network: Network, planner: Planner) -> Iterator[Match]:
             steps.append(user)
         if len(steps) > 1 and widened.args[2][0] == 1:
             candidates = functools.partial(_candidates, widened, steps[-1])
-            yield Match("sum", steps[1], frozenset(steps), candidates)
+            moved = [x for x in widened.operands if x.op == "TRANSPOSE" and network.only_user(x)]
+            yield Match("sum", steps[1], frozenset((*moved, *steps)), candidates)
 
 
 def _candidates(widened: Value, total: Value) -> Iterator[Candidate]:
     x, zero_point = widened.operands[0], widened.args[3]
-    axes = [axis for axis, size in enumerate(x.shape) if size != total.shape[axis]] or [0]
+    yield from _sums(x, zero_point, total.shape, total)
+    if x.op == "TRANSPOSE":  # The sum needs none, if the axes that it leaves keep their order.
+        source, dims = x.args
+        left = {dim: size for dim, size in zip(dims, total.shape, strict=True) if size > 1}
+        if list(left) == sorted(left):
+            yield from _sums(source, zero_point, [left.get(a, 1) for a in sorted(dims)], total)
+
+
+def _sums(x: Value, zero_point: int, shape: Sequence[int], total: Value) -> Iterator[Candidate]:
+    """For `total`, which is `x - zero_point` summed to `shape`."""
+    axes = [axis for axis, size in enumerate(x.shape) if size != shape[axis]] or [0]
     before, channels = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
     count = x.size // total.size
     if before * count * channels != x.size or max(before, count, channels) > MAX_LENGTH:
