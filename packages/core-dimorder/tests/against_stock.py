@@ -106,6 +106,8 @@ def _caught(function, arguments):
         modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
         if isinstance(error, Warning) or not any(m.startswith(_TOOLCHAINS) for m in modules):
             raise
+        while error.__cause__:
+            error = error.__cause__
         return Outcome("".join(traceback.format_exception(error, limit=-6))[-3000:])
 
 
@@ -117,7 +119,7 @@ def assert_no_worse(program, ours, stock):
     # Twice stock's error passes, so that one near the limit does not fail by chance.
     limits = {place: max(1, 2 * e) for place, e in stock.excesses.items() if e <= 1}
     worse = {place: e for place, e in ours.excesses.items() if e > limits.get(place, e)}
-    assert worse == {}, program
+    assert not worse, f"{worse} in {program}"
     if not (stock.failure or stock.wrong):
         assert ours.on_cpu <= stock.on_cpu, program
         _assert_within(ours.costs, stock.costs)

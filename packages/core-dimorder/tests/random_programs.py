@@ -23,6 +23,7 @@ TOURS = {
     "int8": [
         *("pad with zeros", "layer twice", "concat", "peaks", "resize", "grouped transposed"),
         *("instance norm", "squeeze and excite", "dilated pooling", "upsample and convolve"),
+        "flip before a linear layer",
     ],
 }
 _PER_TOUR = 6

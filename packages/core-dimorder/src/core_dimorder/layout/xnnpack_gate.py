@@ -120,6 +120,7 @@ def bypass_clones(program: ExportedProgram) -> ExportedProgram:
 
 
 def _is_dropped(node: Node) -> bool:
-    return node.target in (LAYOUT_CLONE, LAYOUT_COPY) and bool(
-        node.meta["val"].dim_order() == operand(node).meta["val"].dim_order()
-    )
+    if node.target not in (LAYOUT_CLONE, LAYOUT_COPY):
+        return False
+    new, old = node.meta["val"], operand(node).meta["val"]
+    return bool(new.dtype == old.dtype and new.dim_order() == old.dim_order())

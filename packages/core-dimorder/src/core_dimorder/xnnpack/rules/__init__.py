@@ -21,7 +21,7 @@ from core_dimorder.xnnpack.rules import (
     upsampling,
 )
 from core_dimorder.xnnpack.rules.forecasts import where_it_pays
-from core_dimorder.xnnpack.rules.integers import quantize_pad, unsharing
+from core_dimorder.xnnpack.rules.integers import quantize_pad, requantize, unsharing
 
 _FORMS = (
     camera.frame_in_nhwc,
@@ -71,6 +71,7 @@ FOR_NUMBERS = (
     UNSHARE_WEIGHT,
     UNSHARE_BIAS,
     quantize_pad,
+    requantize,
     unsharing(softmax.softmax_in_nhwc),
 )
 

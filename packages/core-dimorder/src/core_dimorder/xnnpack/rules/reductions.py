@@ -78,8 +78,7 @@ def reduction(
     require(count <= _MAX_TERMS, f"XNNPACK would lose digits in a sum of over {_MAX_TERMS:,} terms")
     require_support(node, dynamic=True)
     require_delegated_neighbour(node)
-    if kind == "linalg_vector_norm":
-        require_finite(x, context)
+    require_finite(x, context)
     is_image = axes == [1] and arrives_in_nhwc(x)
     ones = torch.ones((1, count, 1, 1) if is_image else (1, count))
     is_inferred = sum(not isinstance(size, int) for size in kept) <= 1
