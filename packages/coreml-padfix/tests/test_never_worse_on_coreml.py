@@ -4,7 +4,7 @@ import pytest
 from against_stock import Outcome, assert_no_worse, attempt, seeds
 from coreml_lowering import FP32, IOS18, Lowered, specs
 from executorch.backends.apple.coreml import partition as stock
-from executorch.exir import to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from random_programs import random_program, tour
 from special_values import assert_keeps_the_numbers, excesses, special_inputs
 
@@ -39,7 +39,9 @@ def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
 
     def outcome(library):
         partitioner = library(compile_specs=specs(**options))
-        edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
+        # The verifier takes the length of a split's first result, which fixes a dynamic batch.
+        config = EdgeCompileConfig(_check_ir_validity=mode != "dynamic")
+        edge = to_edge_transform_and_lower(program, None, [partitioner], compile_config=config)
         lowered = Lowered(edge, getattr(partitioner, "findings", []))
         if violations := [str(f) for f in check(lowered.pte) if f.kind == "violation"]:
             return Outcome("\n".join(violations))

@@ -60,6 +60,17 @@ def test_a_pass_that_would_break_the_program_is_left_out(name, model, shape):
     assert f"common::{name}" not in pipelines(lowered)[0]
 
 
+@pytest.mark.parametrize("scale", [nn.BatchNorm2d(4).eval(), None], ids=["norm", "product"])
+def test_a_scale_after_a_grouped_transposed_convolution_meets_its_own_channels(scale):
+    gains, x = torch.tensor([1.0, 2, 3, 4]), torch.randn(1, 8, 4, 4)
+    if scale:
+        scale.weight.data = gains
+    scale = scale or Model(lambda y: y * gains.view(1, 4, 1, 1))
+    model = nn.Sequential(nn.ConvTranspose2d(8, 4, 2, 2, groups=2), scale).eval()
+    assert stock_fails(model, x)
+    assert_delegated(model, x)
+
+
 @pytest.mark.parametrize(
     ("model", "shape"),
     [

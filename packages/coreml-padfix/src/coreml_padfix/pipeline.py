@@ -129,12 +129,21 @@ def _narrows_integers(node: Node) -> bool:
     )
 
 
+def _mixes_groups(node: Node) -> bool:
+    """These passes read a transposed convolution's weight as if it had one group."""
+    given = arguments(node)
+    is_transposed = given.get("transposed") or "conv_transpose" in _name(node)
+    return bool(is_transposed) and given["groups"] > 1 and shape(given["weight"])[1] > 1
+
+
 # Each pass, the node at which it would go wrong, and what it could do there.
 _HAZARDS = (
     ("fuse_pad_conv", _moves_a_pad, "move this pad off the last two axes"),
     ("merge_consecutive_paddings", _merges_pads, "make one illegal pad of this and the next"),
     ("use_reflection_padding", _mistakes_a_concat, "fail on this concat, or make an illegal pad"),
     ("add_int16_cast", _narrows_integers, "cut integers or sizes to 16 bits"),
+    ("fuse_conv_batchnorm", _mixes_groups, "scale the wrong channels of this convolution"),
+    ("fuse_conv_scale", _mixes_groups, "scale the wrong channels of this convolution"),
 )
 
 
