@@ -77,7 +77,7 @@ CASES = {
     "idle": Calls(lambda x: x.expand(-1, 4, 6, 8)),
     "fold-permutation": Calls(shuffle),
     "fold-constants": Calls(blur),
-    "broadcast-in-nhwc": Calls(lambda x: x.tanh() * 0.1),
+    "broadcast-in-nhwc": widened(Calls(lambda x: x.tanh() * 0.1), 8),
     "upsampling": Calls(lambda x: F.max_pool2d(upsample(x), 3, 1)),
     "fold-upsampling": nn.Sequential(
         nn.Upsample(scale_factor=2), nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect")

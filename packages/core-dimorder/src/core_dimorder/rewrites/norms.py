@@ -36,7 +36,12 @@ def by_means(
     if x.dim() == 4:
         weight, bias = (t if t is None else t.view(1, -1, 1, 1) for t in (weight, bias))
     rough = x - mean(x)
-    centred = rough - mean(rough)
+    error = mean(rough)
+    if error.dim() == 4 and error.shape[2:] == (1, 1):  # It can join the bias, which saves a pass.
+        factor = torch.rsqrt((mean(rough * rough) - error * error).abs() + eps)
+        factor = factor if weight is None else factor * weight
+        return rough * factor - (error * factor if bias is None else error * factor - bias)
+    centred = rough - error
     factor = torch.rsqrt(mean(centred * centred) + eps)
     result = centred * (factor if weight is None else factor * weight)
     return result if bias is None else result + bias

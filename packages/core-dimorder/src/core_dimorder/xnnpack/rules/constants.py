@@ -78,7 +78,8 @@ def broadcast(node: Node, context: Context) -> Rewrite | None:
     if not (is_an_image and arrives_in_nhwc(x) and is_wanted_in_nhwc(node)):
         return None
     constant = torch.as_tensor(value, dtype=dtype(node)).detach()
-    if constant.numel() > 1 and not statically_known_true(shape(node)[1] >= SHORT_RUN):
+    # With few channels, NCHW is the faster layout for most of what may follow.
+    if not statically_known_true(shape(node)[1] >= (SHORT_RUN if constant.numel() > 1 else 8)):
         return None
     sizes = [*[1] * (4 - constant.dim()), *constant.shape]
     flat = constant.flatten().clone()

@@ -24,7 +24,6 @@ from core_dimorder.xnnpack.rules.forecasts import (
     SHORT_RUN,
     Cpu,
     arrives_in_nhwc,
-    is_wanted_in_nhwc,
     require_delegated_neighbour,
     require_support,
     reshape,
@@ -83,10 +82,7 @@ def _require_wide_image(node: Node, context: Context[Cpu]) -> None:
         least += SHORT_RUN * ((is_large or is_grouped) + is_dequantize(operand(node)))
     is_wide = statically_known_true(shape(node)[1] >= least)
     require(is_wide, f"the CPU kernel is faster below {least} channels")
-    require(
-        arrives_in_nhwc(operand(node)) or is_wanted_in_nhwc(node),
-        "with no convolution beside it, the CPU kernel is faster",
-    )
+    require(arrives_in_nhwc(operand(node)), "with no convolution before it, the CPU is faster")
     require_support(node, dynamic=True)
 
 

@@ -25,6 +25,7 @@ from core_dimorder.graph import (
     is_same,
     is_static,
     is_tensor,
+    is_unit,
     name_of,
     operand,
     operator_of,
@@ -89,6 +90,9 @@ def _removed(node: Node) -> Rewrite | None:
 )
 def idle(node: Node, context: Context, *, x: Node) -> Rewrite | None:
     if rank(x) != rank(node) or obstacle(node, dynamic=True):
+        return None
+    # With one channel it forces no transpose, and what follows is faster out of NHWC.
+    if arrives_in_nhwc(x) and is_unit(x, 1):
         return None
     pad, keeps_shape = pads.Pad.of(node), all(map(is_same, shape(x), shape(node)))
     return _removed(node) if keeps_shape and not (pad and pad.padded_axes) else None
@@ -180,6 +184,8 @@ def _in_nchw(node: Node, x: Node, axis: int) -> Rewrite | None:
 def select(node: Node, context: Context, *, x: Node, dim: int, index: int) -> Rewrite:
     require_slices(node, [dim])
     require(isinstance(index, int), "its index is known only at run time")
+    needs_both = dim % rank(x) == 1 and any(user.target is not node.target for user in x.users)
+    require(not (needs_both and arrives_in_nhwc(x)), "its image would be held in both layouts")
     if shape(x)[dim] < SHORT_RUN and (in_nchw := _in_nchw(node, x, dim)):
         return in_nchw
     start = index % shape(x)[dim]

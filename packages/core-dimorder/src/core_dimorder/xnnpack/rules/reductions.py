@@ -75,6 +75,7 @@ def reduction(
     count = math.prod(shape(x)[axis] for axis in axes)
     kept = [size for axis, size in enumerate(shape(x)) if axis not in axes]
     require(isinstance(count, int), "XNNPACK needs static sizes here")
+    require(count > 1, "it has only one term")
     require(count <= _MAX_TERMS, f"XNNPACK would lose digits in a sum of over {_MAX_TERMS:,} terms")
     require_support(node, dynamic=True)
     require_delegated_neighbour(node)

@@ -14,7 +14,16 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder.graph import dtype, is_static, is_tensor, name_of, rank, reachable, shape
+from core_dimorder.graph import (
+    dtype,
+    is_static,
+    is_tensor,
+    is_unit,
+    name_of,
+    rank,
+    reachable,
+    shape,
+)
 from core_dimorder.graph.fake_tensors import example
 from core_dimorder.layout.strides import Layout, declared_layout
 from core_dimorder.movement.slices import cut
@@ -84,6 +93,7 @@ def softmax(node: Node, context: Context, *, x: Any, dim: int) -> Rewrite | None
     if rank(x) == 0 or (axis := dim % rank(x)) == rank(x) - 1:
         return None
     require(dtype(node) == dtype(x), "it also changes the type")
+    require(not is_unit(x, axis), "its axis has only one element")
     require_support(node, dynamic=True)
     require_delegated_neighbour(node)
     # With dynamic sizes no reshape can end NHWC, in which the runs are short.
