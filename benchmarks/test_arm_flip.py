@@ -23,6 +23,7 @@ from arm_lowering import (
 from arm_models import CrossScanBlock
 from camera_models import Camera, frame, normal, unit
 from movement_models import MODELS, build
+from test_camera import raw_frames
 from torch import nn
 
 import arm_flip
@@ -275,3 +276,12 @@ def test_from_a_cameras_frame(benchmark, figure, target):
     figure(f"{target}, front ends that fold: mean", mean, kind=ESTIMATED, target="at most 1.8")
     assert mean <= 1.8
     assert max(folding) <= 3.5
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+def test_raw_frames(figure, target):
+    rgb = lower(Camera(lambda x: normal(unit(x)), network()), (frame(1, 96, 96, 3),), target)
+    for name, (model, *planes) in raw_frames(96, 96):
+        fixed = lower(model, tuple(planes), target)
+        assert fixed.is_whole
+        figure(f"{target}, {name}: cycles over RGB's", fixed.cycles / rgb.cycles, kind=ESTIMATED)

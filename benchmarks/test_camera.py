@@ -1,5 +1,7 @@
 """Models that go from a camera's frame to an answer, on XNNPACK beside stock."""
 
+import multiprocessing
+import resource
 import statistics
 import time
 from functools import cache
@@ -7,7 +9,7 @@ from functools import cache
 import pytest
 import torch
 import torch.nn.functional as F
-from camera_models import Camera, frame, normal, unit
+from camera_models import Camera, Sensor, bayer, doubled, frame, normal, nv12, unit, yuv_to_rgb
 from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from torch import nn
 from xnnpack_lowering import StockPartitioner, error, lower
@@ -76,15 +78,29 @@ def models():
     yield "peaks", to_answer(peaks, 32, 17, 1, 128, 128)
 
 
+def i420(luma, u, v):
+    return yuv_to_rgb(luma, doubled(u), doubled(v)) / 255
+
+
+def raw_frames(height=480, width=640):
+    luma, chroma = (1, height, width), (1, height // 2, width // 2)
+    for front, *shapes in [
+        (nv12, luma, (*chroma, 2)),
+        (i420, luma, chroma, chroma),
+        (bayer, (1, 2 * height, 2 * width)),
+    ]:
+        yield front.__name__, (Sensor(front, network()), *(frame(*shape) for shape in shapes))
+
+
 @cache
-def programs():
-    """Each model's input, and its `.pte` from our classes and from stock's."""
+def programs(group):
+    """Each model's inputs, and its `.pte` from our classes and from stock's."""
     found = {}
-    for name, (model, x) in models():
-        ours = lower(model, x, entry=core_dimorder.to_edge_transform_and_lower)
+    for name, (model, *x) in group():
+        ours = lower(model, *x, entry=core_dimorder.to_edge_transform_and_lower)
         # One changed label or pixel is far more than a rounding.
-        assert error(ours.load(), model, x) <= 1e-2
-        stock = lower(model, x, partitioner=StockPartitioner())
+        assert error(ours.load(), model, *x) <= 1e-2
+        stock = lower(model, *x, partitioner=StockPartitioner())
         found[name] = x, ours.program.buffer, stock.program.buffer
     return found
 
@@ -95,7 +111,7 @@ def time_ratio(x, ours, stock):
 
 
 def instruction_ratio(x, *ptes):
-    ours, stock = (run(pte, [[x]], "cortex-a76").instructions for pte in ptes)
+    ours, stock = (run(pte, [x], "cortex-a76").instructions for pte in ptes)
     return ours / stock
 
 
@@ -106,11 +122,30 @@ def instruction_ratio(x, *ptes):
         (instruction_ratio, "cortex-a76", "instructions counted under QEMU"),
     ],
 )
-def test_from_a_frame_to_an_answer(ratio, label, kind, benchmark, figure):
+@pytest.mark.parametrize("group", [models, raw_frames])
+def test_from_a_frame_to_an_answer(group, ratio, label, kind, benchmark, figure):
     _unsafe_reset_threadpool(1)
-    cases = programs()
+    cases = programs(group)
     ratios = benchmark.pedantic(lambda: {name: ratio(*cases[name]) for name in cases}, rounds=1)
     for name, value in ratios.items():
         figure(f"camera, {label} over stock: {name}", value, kind=kind, target="<= 1.02")
     mean = statistics.geometric_mean(ratios.values())
-    figure(f"camera, {label} over stock: geometric mean", mean, kind=kind, target="<= 0.55")
+    figure(f"camera, {label} over stock: geometric mean of {group.__name__}", mean, kind=kind)
+
+
+def cost_of_lowering_a_4k_frame(is_ours):
+    """In a process of its own: the CPU time, and the peak of memory."""
+    model, x = from_frame(lambda x: normal(resize(unit(x).flip(1), size=(224, 224))), 2160, 3840)
+    start = time.process_time()
+    if is_ours:
+        lower(model, x, entry=core_dimorder.to_edge_transform_and_lower)
+    else:
+        lower(model, x, partitioner=StockPartitioner())
+    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def test_lowering_a_4k_frame(figure):
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        ours, stock = pool.map(cost_of_lowering_a_4k_frame, [True, False], chunksize=1)
+    for name, first, second in zip(("time", "memory"), ours, stock, strict=True):
+        figure(f"lowering a 4K frame, {name} over stock's", first / second, kind="measured")

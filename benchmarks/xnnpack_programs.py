@@ -62,7 +62,7 @@ def lowered(name, side, form):
 def load(pte):
     program = Runtime.get().load_program(pte)
     method = program.load_method("forward")
-    return lambda x, alive=program: method.execute([x])
+    return lambda x, alive=program: method.execute(x if isinstance(x, list) else [x])
 
 
 def race(sides, clock):

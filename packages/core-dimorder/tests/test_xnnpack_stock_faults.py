@@ -1,5 +1,6 @@
 """Models that stock gets wrong on XNNPACK, or cannot lower or load."""
 
+import copy
 import warnings
 from functools import partial
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from dimorder_harness import Calls, export, fails, note_if_stock_works
 from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from xnnpack_lowering import (
     StockPartitioner,
     StockQuantizer,
@@ -45,6 +47,19 @@ def test_a_batch_norm_after_a_grouped_transposed_convolution_lowers_and_quantize
     quantizer = XNNPACKQuantizer()
     assert error(core_dimorder.prepare_pt2e(export(model, x).module(), quantizer), model, x) < 1e-5
     assert rewrites(quantizer.findings) == {"fold-norm"}
+
+
+@pytest.mark.parametrize("calls", [2, 3])
+def test_each_call_of_a_layer_keeps_the_bias_of_its_norm(calls):
+    layers = nn.Sequential(nn.Conv2d(4, 6, 3, groups=2, bias=False), norm(6))
+    model = Calls(lambda net, x: sum(net(x * n) for n in range(1, calls + 1)), layers).eval()
+    x = torch.randn(1, 4, 5, 5)
+    ours, stock = (
+        prepare(export(copy.deepcopy(model), x).module(), XNNPACKQuantizer())
+        for prepare in (core_dimorder.prepare_pt2e, prepare_pt2e)
+    )
+    assert error(stock, model, x) > 0.01, "torchao has since caught up"
+    assert error(ours, model, x) < 1e-5
 
 
 def test_a_folded_norm_reads_its_operand_before_a_later_write():

@@ -17,7 +17,7 @@ Padding = Literal["zeros", "reflect", "replicate", "circular"]
 
 
 def _block(inputs: int, outputs: int, stride: int = 1, padding: Padding = "zeros") -> nn.Sequential:
-    # With a bias: without one, torchao folds the batch norm wrongly if the block is called twice.
+    # With a bias: without one, stock folds the batch norm wrongly if the block is called twice.
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, 3, stride, 1, padding_mode=padding),
         nn.BatchNorm2d(outputs),

@@ -1,4 +1,4 @@
-"""Fold a batch norm into the grouped transposed convolution before it.
+"""Fold a batch norm into the convolution before it, where PyTorch's own folding fails.
 
     batch_norm(conv_transpose(x, weight, groups=g))  ->  conv_transpose(x, weight', bias', groups=g)
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder.graph import arguments, name_of, operand, operator_of
+from core_dimorder.graph import arguments, is_convolution, name_of, operand, operator_of
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite
@@ -37,20 +37,37 @@ def scale_and_shift(norm: Node, context: Context) -> tuple[Tensor, Tensor] | Non
 
 @rule("fold-norm", torch.ops.aten.batch_norm.default)
 def fold_norm(node: Node, context: Context, *, x: Node) -> Rewrite | None:
-    given = arguments(x)
-    is_transposed = name_of(x).startswith("conv_transpose") or given.get("transposed")
-    if not is_transposed or given["groups"] == 1 or len(x.users) > 1:
+    is_grouped = _is_transposed(x) and arguments(x)["groups"] > 1
+    return _folded(node, x, context) if is_grouped and len(x.users) == 1 else None
+
+
+@rule("fold-norm", torch.ops.aten.batch_norm.default)
+def fold_repeated_norm(node: Node, context: Context, *, x: Node, training: bool) -> Rewrite | None:
+    """If a layer without a bias is called twice, torchao gives only one call the norm's."""
+    if training or not is_convolution(x) or arguments(x)["bias"] or len(x.users) > 1:
         return None
+    weight = arguments(x)["weight"]
+    calls = [n for n in node.graph.find_nodes(op="get_attr") if n.target == weight.target]
+    return _folded(node, x, context) if sum(len(n.users) for n in calls) > 1 else None
+
+
+def _is_transposed(node: Node) -> bool:
+    return name_of(node).startswith("conv_transpose") or bool(arguments(node).get("transposed"))
+
+
+def _folded(node: Node, x: Node, context: Context) -> Rewrite:
+    given = arguments(x)
     weight: Any = context.constant(given["weight"])
     bias: Any = context.constant(given["bias"]) if given["bias"] else torch.zeros(())
     norm: Any = scale_and_shift(node, context)
     require(all(each is not None for each in (weight, bias, norm)), "its tensors are not constant")
     scale, shift = norm
     by_group = weight.unflatten(0, (given["groups"], -1))
-    factors = scale.view(given["groups"], 1, -1, *[1] * (weight.dim() - 2))
+    outputs = (1, -1) if _is_transposed(x) else (-1, 1)
+    factors = scale.view(given["groups"], *outputs, *[1] * (weight.dim() - 2))
     given["weight"] = (by_group * factors).flatten(0, 1).to(weight.dtype).detach()
     given["bias"] = (bias * scale + shift).to(weight.dtype).detach()
-    reason = "folded into its grouped transposed convolution, which PyTorch's own folding fails on"
+    reason = "folded into its convolution, which PyTorch's own folding fails on"
     call = partial(operator_of(x), *given.values())
     # In the norm's place, the convolution would see what has been written to its operand since.
     is_stale = context.is_written(operand(x), after=x)
