@@ -37,8 +37,8 @@ class XnnpackPartitioner(RulePartitioner, stock.XnnpackPartitioner):  # type: ig
     """Takes the arguments of ExecuTorch's `XnnpackPartitioner`, and stands wherever it does.
 
     `cpu` is the kind of CPU to tune for, where a rule helps one kind and hurts another. The default
-    is safe on every Arm core, "arm-neon" is one without SME, and "x86" is the third kind. The
-    program runs on all of them either way. `RulePartitioner` has the other options.
+    is safe on every Arm core, with or without SME. The program runs on any CPU either way.
+    `RulePartitioner` has the other options.
     """
 
     RULES = (*FOR_SPEED, *FOR_NUMBERS)
