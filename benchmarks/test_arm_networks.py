@@ -13,7 +13,13 @@ GROUPS = {
     "tuned": ("mobilenetv3_small_050", "tinynet_e", "ghostnet_050", "regnety_002"),
     "untuned": (
         *("mnasnet_small", "semnasnet_075", "spnasnet_100", "hardcorenas_a", "tinynet_d"),
-        *("lcnet_050", "mobilenetv2_035", "starnet_s050", "mobilenetv4_conv_small_035", "fbnetc_100"),
+        *(
+            "lcnet_050",
+            "mobilenetv2_035",
+            "starnet_s050",
+            "mobilenetv4_conv_small_035",
+            "fbnetc_100",
+        ),
     ),
 }
 

@@ -22,7 +22,8 @@ def excite(m, x):
 
 
 def three_terms(m, x):
-    return m.a(x) + m.b(x) + x
+    """Arm's backend keeps a sum in 32 bits if the next has the same largest scale."""
+    return x - x.relu() + x
 
 
 # The rule, the target, the model and its image's shape.

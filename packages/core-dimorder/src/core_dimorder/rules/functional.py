@@ -54,7 +54,8 @@ def with_declared_views(program: ExportedProgram) -> ExportedProgram:
 
     def is_missed(node: Node) -> bool:
         is_view = node.target is aten.einsum.default and aliasing.viewed_by(node)
-        return bool(is_view) and aliasing.is_written(node)
+        writes = [write for write in aliasing.writers(node) if write > node] if is_view else []
+        return any(aliasing.views_an_input(w) or _read_after(w, _family(w)) for w in writes)
 
     if not any(map(is_missed, program.graph.nodes)):
         return program

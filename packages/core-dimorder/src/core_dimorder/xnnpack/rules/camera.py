@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from core_dimorder.camera.steps import MAX_CHANNELS, SUMMED, is_marked, readers
 from core_dimorder.graph import (
@@ -183,7 +184,7 @@ def uint8_image(node: Node, context: Context, *, x: Any) -> Rewrite | None:
     chain = [node]
     while len(after := readers(chain[-1])) == 1 and _rearranges(after[0]):
         chain += after
-    while _is_private_step(x):
+    while _is_private_step(x, context):
         chain.insert(0, x)
         x = operand(x)
     steps = [each for each in chain if not _rearranges(each)]
@@ -198,6 +199,9 @@ def uint8_image(node: Node, context: Context, *, x: Any) -> Rewrite | None:
     if not (gains and (is_nhwc or order == sorted(order))):
         return None
 
+    constant: Any = context.constant
+    numbers = {s: map_arg(s.args[1:], lambda n: constant(n).item()) for s in steps[:-1]}
+
     def image(y: Tensor) -> Tensor:
         y = pixels(y, from_nhwc=arrives_in_nhwc(x)) if is_nhwc else y
         for step in steps:
@@ -205,7 +209,7 @@ def uint8_image(node: Node, context: Context, *, x: Any) -> Rewrite | None:
                 # The clamp keeps `merge-branches` from cancelling the two in a convolution's bias.
                 y = y.clamp(min=-_WHOLE) + _WHOLE - _WHOLE
             elif step is not node:
-                y = getattr(aten, name_of(step))(y, *step.args[1:])
+                y = getattr(aten, name_of(step))(y, *numbers[step])
         return y.reshape(shape(chain[-1])).to(torch.uint8, memory_format=torch.contiguous_format)
 
     checks = [user for each in chain[:-1] for user in each.users]
@@ -213,9 +217,10 @@ def uint8_image(node: Node, context: Context, *, x: Any) -> Rewrite | None:
     return Rewrite(reason, {chain[-1]: partial(image, x)}, removed=[*chain, *checks], origin=node)
 
 
-def _is_private_step(node: Node) -> bool:
+def _is_private_step(node: Node, context: Context) -> bool:
     """Whether `node` only moves its floats or treats each alike, and has one reader."""
-    if not (is_static(node) and len(readers(node)) == len(node.all_input_nodes) == 1):
+    images = [n for n in node.all_input_nodes if context.stored(n) is None or rank(n)]
+    if not (is_static(node) and len(readers(node)) == 1 and images == list(node.args[:1])):
         return False
     is_plain = operand(node) not in node.args[1:] and dtype(operand(node)) == torch.float32
     return is_plain and (_rearranges(node) or (is_pointwise(node) and not node.kwargs))
