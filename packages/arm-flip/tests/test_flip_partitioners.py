@@ -32,8 +32,8 @@ from torch.fx.passes.operator_support import OperatorSupportBase
 import core_dimorder
 
 
-def refusals(lowered):
-    return [finding.reason for finding in lowered.findings if finding.kind == "refused"]
+def refusals(lowered, rule=None):
+    return [f.reason for f in lowered.findings if f.kind == "refused" and rule in (None, f.rule)]
 
 
 def run_on_the_runtime(lowered, x):
@@ -61,7 +61,7 @@ def test_a_flip_that_would_be_inexact_runs_on_the_cpu(dtype, scale, target, reas
     model = Calls(lambda m, x: x.rot90(1, (1, 2)).contiguous() if scale > 2**20 else x.flip(1))
     lowered = lower(model, (x,), target)
     assert "aten.flip.default" in lowered.cpu_operators
-    (refusal,) = refusals(lowered)
+    (refusal,) = refusals(lowered, rule="delegate-flip")
     assert refusal.startswith("stays on the CPU")
     assert reason in refusal
     assert torch.equal(run_on_the_runtime(lowered, x), model(x))

@@ -15,7 +15,8 @@ def test_a_frame_is_cropped_and_cast_and_the_rest_is_one_delegate(name):
     lowered = lower(export(model, x))
     assert lowered.delegates == 1
     assert [op for op in lowered.on_cpu if "slice" not in op] == [
-        "dim_order_ops._to_dim_order_copy.default"
+        *["aten.view_copy.default"] * (name == "flat"),
+        "dim_order_ops._to_dim_order_copy.default",
     ]
     lowered.assert_matches(model, x, tolerance=5e-3)
 

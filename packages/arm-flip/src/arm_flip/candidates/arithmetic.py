@@ -63,15 +63,15 @@ def _by_convolutions(total: Value) -> Iterator[Candidate]:
 
 def constant_matches(network: Network, planner: Planner) -> Iterator[Match]:
     for result in network.values:
-        for widened in result.operands if result.op in ("ADD", "SUB", "MUL") else ():
-            source = trace_back(widened.operands[0])[0] if is_widening(widened) else widened
-            if source.op == CONSTANT and source is not widened and 1 < source.size < result.size:
-                candidates = functools.partial(_in_sram, result, widened)
-                yield Match("constant", result, frozenset((result, widened)), candidates)
+        for operand in result.operands if result.op in ("ADD", "SUB", "MUL") else ():
+            widened, _, reshapes = trace_back(operand)
+            is_stored = is_widening(widened) and trace_back(widened.operands[0])[0].op == CONSTANT
+            if is_stored and 1 < widened.size < result.size:
+                values = frozenset((result, widened, *reshapes))
+                yield Match("constant", result, values, functools.partial(_in_sram, widened))
 
 
-def _in_sram(result: Value, widened: Value) -> Iterator[Candidate]:
+def _in_sram(widened: Value) -> Iterator[Candidate]:
     limits = torch.iinfo(widened.operands[0].dtype)
     copied = widened.reading(lambda x: x.then("CLAMP", x.shape, limits.min, limits.max))
-    new = result.reading(lambda operand: copied if operand is widened else operand)
-    yield Candidate("reads its constant from SRAM", {result: new})
+    yield Candidate("reads its constant from SRAM", {widened: copied})

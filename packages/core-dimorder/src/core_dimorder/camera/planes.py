@@ -14,6 +14,7 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from core_dimorder.camera.probe import Probe, expect
@@ -83,15 +84,15 @@ def sum_of_planes(
     def as_floats(x: Tensor) -> Tensor:
         return x if x.is_floating_point() else widen(x, scale) if widen else x.float()
 
-    def compute(sources: Any, matrices: Any, offset: Tensor, *back: Tensor) -> Tensor:
+    def compute(sources: Any, matrices: Any, offsets: Any, *back: Tensor) -> Tensor:
         # Slicing bytes is slow, so a source whose planes all but fill it is cast first, and once.
         for index, x in enumerate(sources := list(sources)):
             read = sum(p.step * height // p.repeats for p in planes if p.source == index)
             sources[index] = as_floats(x) if read * batch * runs > 0.9 * x.numel() else x
         terms: list[Tensor] = []
-        for plane, matrix in zip(planes, matrices, strict=True):
+        for plane, matrix, offset in zip(planes, matrices, offsets, strict=True):
             x = as_floats(plane.of(sources[plane.source], batch, height, runs))
-            x = mix(x, matrix, None if terms else offset)
+            x = mix(x, matrix, offset)
             terms.append(x.reshape(1, batch * height // 2, 2 // plane.repeats, width * channels))
         total = reduce(torch.add, sorted(terms, key=Tensor.numel))
         total = total.clamp(0, 1) if bounds else total
@@ -100,6 +101,10 @@ def sum_of_planes(
 
     is_unit = low.abs().max() < 1e-6 and (high - 1).abs().max() < 1e-6
     back = () if is_unit else (each.float().view(-1, 1, 1) for each in (high - low, low))
-    call = partial(compute, steps.sources, list(planes.values()), bias.float(), *back)
+    # Each term takes its own part of the bias, so that in int8 its channels share a narrow range.
+    sums = F.normalize(torch.stack([matrix.sum(1) for matrix in planes.values()], 1), dim=0)
+    offsets = list((sums * (torch.linalg.pinv(sums, rtol=0.01) @ bias.float())).T.contiguous())
+    offsets[0] = bias.float() - sum(offsets[1:])
+    call = partial(compute, steps.sources, list(planes.values()), offsets, *back)
     reason = "the steps on this raw frame are folded into one matrix for each of its planes"
     return Rewrite(reason, {steps.result: call}, removed=steps.nodes, custom=SUMMED)

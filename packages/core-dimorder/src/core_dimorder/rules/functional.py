@@ -51,22 +51,29 @@ def functionalize(model: GraphModule) -> tuple[GraphModule, list[Finding]]:
 
 def with_declared_views(program: ExportedProgram) -> ExportedProgram:
     """Spell out each einsum that is a written view, which functionalization takes for a copy."""
-
-    def is_missed(node: Node) -> bool:
-        is_view = node.target is aten.einsum.default and aliasing.viewed_by(node)
-        writes = [write for write in aliasing.writers(node) if write > node] if is_view else []
-        return any(aliasing.views_an_input(w) or _read_after(w, _family(w)) for w in writes)
-
-    if not any(map(is_missed, program.graph.nodes)):
+    if not any(map(_is_missed, program.graph.nodes)):
         return program
     draft = ProgramDraft(program)
-    for node in filter(is_missed, list(draft.root.graph.nodes)):
+    for node in filter(_is_missed, list(draft.root.graph.nodes)):
         (x,) = node.all_input_nodes
         with faking(draft.fake_mode):
             traced = make_fx(partial(torch.einsum, node.args[0]))(fresh(x.meta["val"]))
         node.replace_all_uses_with(inline(draft, node, node, traced, [x], []))
         node.graph.erase_node(node)
     return draft.finish()
+
+
+def _is_missed(node: Node) -> bool:
+    """Whether `node` is an einsum with a write on one side of it, and a reader on the other."""
+    if node.target is not aten.einsum.default or not aliasing.viewed_by(node):
+        return False
+    views = set(reachable([node], aliasing.views_of))
+    return any(
+        (write in views) != (value in views)
+        for write in aliasing.writers(node)
+        for value in _family(write)
+        if write > node and (value.op != "call_function" or _read_after(write, [value]))
+    )
 
 
 def _base(node: Node) -> list[Node]:
