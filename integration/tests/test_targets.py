@@ -244,7 +244,9 @@ def test_quantizing_keeps_dynamic_sizes(tmp_path, target):
 @pytest.mark.targets("tosa-int")
 def test_a_model_that_quantizing_breaks_is_a_mismatch(tmp_path, target):
     # torchao drops the folded bias of a convolution that has none and is called twice.
-    result = run(tmp_path, member("siamese"), targets=[target]).result("siamese", target)
+    finished = run(tmp_path, member("siamese"), targets=[target])
+    assert finished.result("siamese", target)["status"] == "ok"
+    result = finished.result("siamese", target, "stock")
     assert result["status"] == "mismatch", "torchao has caught up"
     assert result["failure"]["cause"].startswith("quantization loses the result")
     assert (

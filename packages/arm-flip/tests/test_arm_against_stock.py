@@ -5,6 +5,7 @@ import torch
 from against_stock import Outcome, assert_no_worse, attempt, seeds
 from arm_lowering import FP, INT, U55, U85, lower, make_partitioner, make_quantizer
 from random_programs import random_program, tour
+from random_steps import STEPS
 from special_values import assert_keeps_the_numbers, excesses, special_inputs
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
@@ -36,8 +37,18 @@ def rules_alone(mode, seed):
     return {finding.rule for finding in (*findings, *later) if finding.kind != "refused"}
 
 
+def after_stocks_quantizer(seed):
+    """The rules that fire there, where nothing has folded the front end."""
+    model = random_program(seed, "int8", {"stride": STEPS["stride"]})
+    reference = model.quantized(make_quantizer(U55, stock=True), prepare_pt2e)
+    program, findings = make_partitioner(U55).rewrite(model.export(reference))
+    assert_keeps_the_numbers(program.module(), model, reference)
+    return {finding.rule for finding in findings if finding.kind != "refused"}
+
+
 def test_every_rule_fires_and_keeps_the_numbers():
     fired = [rules_alone(mode, seed) for mode in ("fp32", "int8") for seed in tour(mode)]
+    fired.append(after_stocks_quantizer(2))
     assert {rule.name for rule in ALL_RULES} <= set().union(*fired)
 
 

@@ -213,7 +213,8 @@ def test_each_class_is_an_instance_of_stocks(target):
 
 def test_a_users_rule_runs_beside_ours():
     def check(node, context):
-        return core_dimorder.Rewrite("as a flip", {node: partial(torch.fliplr, node.args[0])})
+        flip = partial(torch.fliplr, node.args[0])
+        return core_dimorder.Rewrite("as a flip", {node: flip}, changes_values=True)
 
     rules = [core_dimorder.Rule("mine", [torch.ops.aten.neg], check)]
     model, inputs = Calls(lambda m, x: -x), (torch.randn(2, 3),)

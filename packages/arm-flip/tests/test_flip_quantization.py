@@ -39,7 +39,8 @@ def test_bgr_to_rgb_is_free_through_a_normalisation(bits):
     lowered = lower(model, (x,), U55, quantizer=make_quantizer(U55, bits=bits))
     assert lowered.is_whole
     assert lowered.tosa_operators["REVERSE"] == 0
-    assert [finding.rule for finding in lowered.findings] == ["reversed-index", "fold-flip"]
+    rules = [finding.rule for finding in lowered.findings if finding.rule != "constant"]
+    assert rules == ["reversed-index", "fold-flip"]
     torch.testing.assert_close(lowered(x), model(x), atol=0.06, rtol=0)
 
 

@@ -23,7 +23,7 @@ TOURS = {
     "int8": [
         *("pad with zeros", "layer twice", "concat", "peaks", "resize", "grouped transposed"),
         *("instance norm", "squeeze and excite", "dilated pooling", "upsample and convolve"),
-        "flip before a linear layer",
+        *("flip before a linear layer", "branches"),
     ],
 }
 _PER_TOUR = 6
@@ -154,7 +154,7 @@ def random_program(seed, mode="fp32", steps=STEPS):
         stride = 2 if min(values[-1].shape[2:]) > 20 else 1
         then("conv", lambda s, x: s.conv(x, channels or (16 if given else None), stride=stride))
 
-    (name,) = draw(FRAMES, 1)
+    (name,) = draw(FRAMES, 1, first=2 * (mode == "int8"))
     read, shape, is_bytes = FRAMES[name]
     batch = 3 if mode == "dynamic" else 1 if given else rng.choice([1, 1, 1, 2])
     frame = torch.randint(256, (batch, *shape), dtype=torch.uint8)

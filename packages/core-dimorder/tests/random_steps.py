@@ -185,7 +185,7 @@ def blur(s, x):
 
 def twice(s, x):
     conv = s.layer(nn.Conv2d, x.shape[1], x.shape[1], 3, padding=1)
-    return conv(conv(x).relu())
+    return conv(s.norm(nn.BatchNorm2d, conv(x).relu()))
 
 
 def tied(s, x):
@@ -247,7 +247,7 @@ LAYERS = {
     "resize": resize(size=(13, 18), align_corners=True),
     "overhang": lambda s, x: F.avg_pool2d(x, (3, 2), 2, ceil_mode=True),
     "divisor": lambda s, x: F.avg_pool2d(x, 2, 1, divisor_override=3),
-    "dilated pooling": lambda s, x: F.max_pool2d(x, 3, s.pick(1, 2), 1, dilation=2),
+    "dilated pooling": lambda s, x: F.max_pool2d(x, 3, (2, s.pick(1, 2)), 1, dilation=2),
     "pooling without a batch": by_a_kernel_of_one,
 }
 

@@ -71,7 +71,7 @@ def excesses(run, model, inputs, mode):
     """For each kind of input and each output, the error of `run` over what rounding explains.
 
     Above 1 is wrong. A rule may take a layer's result for finite, so what is computed from one
-    that is not finite is left out, and in the result itself NaN and the infinities count as one.
+    that is not finite is left out.
     """
     noise, tolerance = _PRECISIONS.get(mode, _PRECISIONS["fp32"])
     found = {}
@@ -80,10 +80,6 @@ def excesses(run, model, inputs, mode):
             with _Overflows() as overflows:
                 expected = tree_leaves(model(*copy.deepcopy(given)))
             actual = tree_leaves(run(*copy.deepcopy(given)))[-len(expected) :]
-        judged = [index for index, value in enumerate(expected) if not overflows.follows(value)]
-        for index in [i for i, value in enumerate(expected) if overflows.is_source(value)]:
-            for values in (actual, expected):
-                values[index] = values[index].nan_to_num(math.inf, math.inf, math.inf)
         errors = [_error(*pair) for pair in zip(actual, expected, strict=True)]
         allowed = [torch.full((2,), tolerance)] * len(errors)
         for seed in range(4) if any(error[0] > tolerance for error in errors) else ():
@@ -91,8 +87,9 @@ def excesses(run, model, inputs, mode):
                 noisy = tree_leaves(model(*copy.deepcopy(given)))
             spreads = (_MARGIN * _error(*pair) for pair in zip(noisy, expected, strict=True))
             allowed = list(map(torch.maximum, allowed, spreads))
-        for index in judged:
-            found[kind, index] = float((errors[index] / allowed[index]).max())
+        for index, value in enumerate(expected):
+            if not overflows.follows(value):
+                found[kind, index] = float((errors[index] / allowed[index]).max())
     return found
 
 
@@ -164,9 +161,6 @@ class _Overflows(TorchFunctionMode):
         elif _LAYERS.search(function.__name__) and not result.isfinite().all():
             self._sources[_memory(result)] = result
         return result
-
-    def is_source(self, value):
-        return _memory(value) in self._sources
 
     def follows(self, value):
         return _memory(value) in self._followers

@@ -97,7 +97,7 @@ def test_instance_norm_holds_far_from_zero(affine):
 def test_instance_norm_becomes_means_and_products():
     model = nn.InstanceNorm2d(3, affine=True)
     operators, _ = rewritten(model, torch.randn(2, 3, 5, 4), norms.INSTANCE_NORM)
-    assert set(operators) == {"mean", "sub", "mul", "add", "rsqrt", "view"}
+    assert set(operators) == {"mean", "sub", "mul", "add", "abs", "rsqrt", "view"}
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """XNNPACK's rules on random programs: alone against eager, and on the runtime against stock."""
 
+from importlib import import_module
 from typing import get_args
 
-import executorch.kernels.quantized  # noqa: F401  Registers the out variants of quantize.
 import pytest
 import torch
 from against_stock import Outcome, assert_no_worse, attempt, seeds
@@ -15,6 +15,9 @@ from xnnpack_lowering import StockPartitioner, StockQuantizer, int8_config, lowe
 
 import core_dimorder
 from core_dimorder.xnnpack import XnnpackPartitioner, XNNPACKQuantizer
+
+# It registers quantize's out variants. Before the runtime, it would bind XNNPACK to torch's copy.
+import_module("executorch.kernels.quantized")
 
 ALL_RULES = (*XnnpackPartitioner.RULES, *XNNPACKQuantizer.RULES)
 CPUS = get_args(XnnpackPartitioner.__init__.__annotations__["cpu"])

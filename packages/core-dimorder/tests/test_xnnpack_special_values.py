@@ -5,11 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from dimorder_harness import Calls, export
+from dimorder_harness import Calls
 from torch import nn
 from xnnpack_lowering import lower, rewrites
-
-from core_dimorder.xnnpack import XnnpackPartitioner
 
 
 def assert_each_matches(cases, *runs, atol=1e-4):
@@ -51,7 +49,9 @@ def test_sums_and_means_of_whole_numbers_are_exact():
         "sum of rows": lambda x: F.max_pool2d(x, 2).sum(2),
         "mean of columns": lambda x: x.mean(3),
     }
-    model = Calls(lambda x: [case(x) for case in cases.values()])
+    copy = torch.nn.Conv2d(49, 49, 1, bias=False)
+    torch.nn.init.dirac_(copy.weight)
+    model = torch.nn.Sequential(copy, Calls(lambda x: [case(x) for case in cases.values()]))
     x = torch.full((1, 49, 14, 22), -10001.0)
     pte = lower(model, x)
     assert pte.kernels == []
@@ -87,14 +87,10 @@ def test_attention_to_keys_of_minus_infinity_gives_zeros():
     assert_each_matches(case, x)
 
 
-def test_a_sum_that_became_a_layer_may_still_be_infinite():
-    def attend(x):
-        keys = x.sum(1)
-        return F.scaled_dot_product_attention(keys, keys, keys)
-
-    findings = XnnpackPartitioner().rewrite(export(Calls(attend), torch.randn(2, 8, 8, 8)))[1]
-    assert rewrites(findings) == {"reduction"}
-    assert any("may be infinite" in finding.reason for finding in findings)
+def test_a_sum_of_an_input_keeps_its_nan():
+    model, x = Calls(lambda x: x.tanh().sum(1)), torch.randn(2, 8, 8, 8)
+    x[0, 3, 4, 4] = torch.nan
+    torch.testing.assert_close(lower(model, x).load()(x)[0], model(x), equal_nan=True)
 
 
 @pytest.mark.parametrize("writes_the_result", [False, True])

@@ -62,6 +62,17 @@ def test_each_call_of_a_layer_keeps_the_bias_of_its_norm(calls):
     assert error(ours, model, x) < 1e-5
 
 
+def test_a_norm_changes_no_other_reader_of_its_convolution():
+    model = Calls(lambda conv, norm, x: norm(y := conv(x)) + y, nn.Conv2d(4, 6, 3), norm(6)).eval()
+    x = torch.randn(1, 4, 5, 5)
+    ours, stock = (
+        prepare(export(copy.deepcopy(model), x).module(), XNNPACKQuantizer())
+        for prepare in (core_dimorder.prepare_pt2e, prepare_pt2e)
+    )
+    assert error(stock, model, x) > 0.01, "torchao has since caught up"
+    assert error(ours, model, x) < 1e-5
+
+
 def test_a_folded_norm_reads_its_operand_before_a_later_write():
     def forward(layers, x):
         y = x * 2.0

@@ -55,7 +55,7 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
         super().__init__(compile_spec, *args, **kwargs)
         self.max_sram_growth: float = float(max_sram_growth)
         self._reasons: dict[Node, str] = {}
-        self._spare = 0.0
+        self._spare: float = 0
 
     @property
     def _target(self) -> Target:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from core_dimorder.rewrites.batch_norms import fold_norm, fold_repeated_norm
+from core_dimorder.rewrites.batch_norms import fold_norm, fold_repeated_norm, keep_norm_apart
 from core_dimorder.rules.bases import RuleQuantizer
 from core_dimorder.rules.driver import apply_rules
 
@@ -16,7 +16,7 @@ def prepare_pt2e(model: GraphModule, quantizer: Any) -> GraphModule:
     """
     from torchao.quantization.pt2e import quantize_pt2e  # It takes seconds to import.
 
-    folded, findings = apply_rules(model, [fold_norm, fold_repeated_norm])
+    folded, findings = apply_rules(model, [fold_norm, fold_repeated_norm, keep_norm_apart])
     prepared: GraphModule = quantize_pt2e.prepare_pt2e(folded if findings else model, quantizer)
     if isinstance(quantizer, RuleQuantizer):
         quantizer.report(findings)

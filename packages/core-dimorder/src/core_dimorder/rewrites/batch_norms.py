@@ -13,7 +13,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder.graph import arguments, is_convolution, name_of, operand, operator_of
+from core_dimorder.graph import (
+    arguments,
+    dtype,
+    is_convolution,
+    name_of,
+    operand,
+    operator_of,
+    rank,
+)
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite
@@ -49,6 +57,17 @@ def fold_repeated_norm(node: Node, context: Context, *, x: Node, training: bool)
     weight = arguments(x)["weight"]
     calls = [n for n in node.graph.find_nodes(op="get_attr") if n.target == weight.target]
     return _folded(node, x, context) if sum(len(n.users) for n in calls) > 1 else None
+
+
+@rule("fold-norm", torch.ops.aten.batch_norm.default)
+def keep_norm_apart(node: Node, context: Context, *, x: Node) -> Rewrite | None:
+    """torchao folds a norm into a convolution even if others read that convolution too."""
+    if not is_convolution(x) or len(x.users) == 1 or not (norm := scale_and_shift(node, context)):
+        return None
+    scale, shift = (each.to(dtype(x)) for each in norm)
+    kernel = scale.view(-1, *[1] * (rank(x) - 1))
+    call = partial(getattr(torch, f"conv{rank(x) - 2}d"), x, kernel, shift, groups=len(scale))
+    return Rewrite("rewritten as a depthwise convolution of its own", {node: call}, is_needed=True)
 
 
 def _is_transposed(node: Node) -> bool:

@@ -23,9 +23,8 @@ from core_dimorder.graph import (
 )
 from core_dimorder.rules.context import Context
 
-#: For `Rewrite.custom`. A norm that is taken apart still counts as one, and a sum that is spelled
-#: as a layer does not.
-FROM_A_NORM, FROM_A_SUM = {"is_layer": True}, {"is_layer": False}
+#: For `Rewrite.custom`. A norm that is taken apart still counts as one.
+FROM_A_NORM = {"is_layer": True}
 
 _LAYERS = "linear addmm batch_norm instance_norm group_norm layer_norm rms_norm"
 # Each result of these is within a small multiple of their largest operand.

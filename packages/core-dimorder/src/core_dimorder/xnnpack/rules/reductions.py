@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder.graph import dtype, is_static, name_of, rank, shape
-from core_dimorder.rewrites.finite import FROM_A_SUM
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite
@@ -85,4 +84,4 @@ def reduction(
     is_inferred = sum(not isinstance(size, int) for size in kept) <= 1
     require(is_inferred or (is_image and keepdim), "XNNPACK reshapes only one dynamic size")
     replacement = partial(reduce, x, ones, axes, kind, keepdim)
-    return Rewrite("rewritten as a layer that XNNPACK has", {node: replacement}, custom=FROM_A_SUM)
+    return Rewrite("rewritten as a layer that XNNPACK has", {node: replacement})
