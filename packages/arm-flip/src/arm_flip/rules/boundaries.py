@@ -8,7 +8,6 @@ moves of a frame or an image run on int8:
     quantize(cat([boxes, scores]))     ->  cat([quantize(boxes), quantize(scores)])
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -38,7 +37,7 @@ from core_dimorder.graph import (
     operand,
     qparams_of,
     reachable,
-    shape,
+    static_size,
 )
 
 aten = torch.ops.aten
@@ -77,14 +76,10 @@ def _is_bytes(node: Node) -> bool:
     return is_tensor(node) and dtype(node) == torch.uint8
 
 
-def _size(node: Node) -> int:
-    return math.prod(shape(node)) if is_static(node) else 0
-
-
 def _unread_bytes(frame: Node) -> int:
     moved = set(reachable([frame], lambda each: filter(only_moves, each.users)))
     read = (each for each in moved if any(map(is_tensor, each.users.keys() - moved)))
-    return _size(frame) - sum(map(_size, read))
+    return static_size(frame) - sum(map(static_size, read))
 
 
 @rule("uint8-input", DEQUANTIZE, aten.to, aten._to_copy, aten.type_as)
@@ -97,7 +92,7 @@ def widen_first(node: Node, context: Context[Target], *, x: Node) -> Rewrite | N
     if not frames or any(f.op != "placeholder" or context.is_constant(f) for f in frames):
         return None
     if sum(map(_unread_bytes, frames)) > MAX_UNREAD_BYTES:  # Its crop stays on the CPU.
-        moves = _moves_above(x, lambda move: _size(move) >= _size(operand(move)) > 0)
+        moves = _moves_above(x, lambda move: static_size(move) >= static_size(operand(move)) > 0)
     read = _entering(moves) or [x]
     frames = list(filter(_is_bytes, read))
     if node.target is DEQUANTIZE and not moves:

@@ -16,7 +16,7 @@ from arm_flip.cost.shuffle_sketches import as_folded, as_written
 from arm_flip.target import Target
 from arm_flip.tosa.layers import NARROW
 from core_dimorder import Context, Rewrite, Rule, require, rule
-from core_dimorder.graph import all_nodes, dtype, is_static, operand, shape
+from core_dimorder.graph import all_nodes, dtype, is_static, operand, static_size
 from core_dimorder.reorder import PERMUTING, Folding, find_folding, is_permute
 
 # Arm's backend merges some of the transposes that the first excerpt has, so that one reads high.
@@ -76,17 +76,13 @@ def _can_be_priced(folding: Folding) -> bool:
     return all(is_static(source) and dtype(source) in NARROW for source in sources)
 
 
-def _elements(node: Node) -> int:
-    return math.prod(shape(node)) if is_static(node) else 0
-
-
 def _held_elements(folding: Folding) -> int:
     """The peak of memory: the result of one gather, and the sources that are still to be read."""
     waiting: set[Node] = set()
     peak = 0
     for gather in reversed(folding.gathers):
         waiting = {s for s in waiting if s < gather.node} | {run.source for run in gather.runs}
-        peak = max(peak, sum(map(_elements, waiting)) + _elements(gather.node))
+        peak = max(peak, sum(map(static_size, waiting)) + static_size(gather.node))
     return peak
 
 
@@ -94,6 +90,8 @@ def _largest_step(node: Node, context: Context) -> int:
     """The elements that the model needs at once in any case, for one layer or one permute."""
     if _largest_step not in context.memo:
         steps = (n for n in node.graph.nodes if is_layer(n) or is_permute(n))
-        sizes = (_elements(n) + _elements(operand(n)) for n in steps if not context.is_constant(n))
+        sizes = (
+            static_size(n) + static_size(operand(n)) for n in steps if not context.is_constant(n)
+        )
         context.memo[_largest_step] = max(sizes, default=0)
     return int(context.memo[_largest_step])

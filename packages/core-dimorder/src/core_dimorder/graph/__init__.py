@@ -9,6 +9,7 @@ from core_dimorder.graph.fake_tensors import (
     is_unit,
     rank,
     shape,
+    static_size,
     tensor_of,
 )
 from core_dimorder.graph.moves import is_cast, only_moves
@@ -60,5 +61,6 @@ __all__ = [
     "reachable",
     "shape",
     "shared_qparams",
+    "static_size",
     "tensor_of",
 ]

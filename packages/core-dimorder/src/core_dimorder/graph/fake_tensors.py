@@ -1,5 +1,6 @@
 """Read the fake value that a node records, and work it out again."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +39,11 @@ def dtype(node: Node) -> torch.dtype:
 
 def is_static(node: Node) -> bool:
     return is_tensor(node) and all(isinstance(size, int) for size in shape(node))
+
+
+def static_size(node: Node) -> int:
+    """The number of elements, or 0 unless `node` is a tensor of a static shape."""
+    return math.prod(shape(node)) if is_static(node) else 0
 
 
 def is_unit(node: Node, axis: int) -> bool:
