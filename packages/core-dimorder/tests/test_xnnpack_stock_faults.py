@@ -49,28 +49,25 @@ def test_a_batch_norm_after_a_grouped_transposed_convolution_lowers_and_quantize
     assert rewrites(quantizer.findings) == {"fold-norm"}
 
 
+def assert_only_our_prepare_is_right(model, x):
+    ours, stock = (
+        prepare(export(copy.deepcopy(model), x).module(), XNNPACKQuantizer())
+        for prepare in (core_dimorder.prepare_pt2e, prepare_pt2e)
+    )
+    assert error(stock, model, x) > 0.01, "torchao has since caught up"
+    assert error(ours, model, x) < 1e-5
+
+
 @pytest.mark.parametrize("calls", [2, 3])
 def test_each_call_of_a_layer_keeps_the_bias_of_its_norm(calls):
     layers = nn.Sequential(nn.Conv2d(4, 6, 3, groups=2, bias=False), norm(6))
     model = Calls(lambda net, x: sum(net(x * n) for n in range(1, calls + 1)), layers).eval()
-    x = torch.randn(1, 4, 5, 5)
-    ours, stock = (
-        prepare(export(copy.deepcopy(model), x).module(), XNNPACKQuantizer())
-        for prepare in (core_dimorder.prepare_pt2e, prepare_pt2e)
-    )
-    assert error(stock, model, x) > 0.01, "torchao has since caught up"
-    assert error(ours, model, x) < 1e-5
+    assert_only_our_prepare_is_right(model, torch.randn(1, 4, 5, 5))
 
 
 def test_a_norm_changes_no_other_reader_of_its_convolution():
     model = Calls(lambda conv, norm, x: norm(y := conv(x)) + y, nn.Conv2d(4, 6, 3), norm(6)).eval()
-    x = torch.randn(1, 4, 5, 5)
-    ours, stock = (
-        prepare(export(copy.deepcopy(model), x).module(), XNNPACKQuantizer())
-        for prepare in (core_dimorder.prepare_pt2e, prepare_pt2e)
-    )
-    assert error(stock, model, x) > 0.01, "torchao has since caught up"
-    assert error(ours, model, x) < 1e-5
+    assert_only_our_prepare_is_right(model, torch.randn(1, 4, 5, 5))
 
 
 def test_a_folded_norm_reads_its_operand_before_a_later_write():
