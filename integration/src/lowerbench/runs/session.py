@@ -105,6 +105,8 @@ def _work(work: str, arguments: tuple[Any, ...], scratch: Path) -> Iterator[Any]
     import torch
 
     torch.set_num_threads(1)
+    # torch rebuilds its pool at the first use after a fork, and aborts if threads race to do so.
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
     try:
         yield from pkgutil.resolve_name(work)(*arguments, scratch)
     except BadInputError as error:
