@@ -138,7 +138,7 @@ def wide_maps():
 
 
 class Ends(nn.Module):
-    """A front end and a head that each take longer than the one small layer between them."""
+    """Two poolings that each take longer than the one small layer between them."""
 
     def __init__(self):
         super().__init__()
@@ -148,21 +148,6 @@ class Ends(nn.Module):
         x = torch.max_pool2d(x, 5, 1)
         x = self.layer(x)
         return torch.max_pool2d(x, 5, 1)
-
-
-class FrozenNorm(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.scale = nn.Parameter(torch.rand(32, 1, 1) + 0.5)
-
-    def forward(self, x):
-        return x * self.scale + 0.25
-
-
-def frozen_norm():
-    """The first layer takes nearly all the time, and is merged with its norm."""
-    layers = nn.Conv2d(32, 32, 5), FrozenNorm(), nn.ReLU(), nn.Conv2d(32, 32, 1, 8)
-    return nn.Sequential(*layers).eval(), torch.rand(1, 32, 32, 32)
 
 
 def detections(model, x):
@@ -203,7 +188,6 @@ MODELS = {
     "camera": camera,
     "large_maps": large_maps,
     "wide_maps": wide_maps,
-    "frozen_norm": frozen_norm,
     "detections": of(detections),
     "ends": lambda: (Ends().eval(), torch.rand(1, 3, 32, 32)),
 }

@@ -2,7 +2,6 @@
 
 import math
 import random
-import runpy
 
 import bench_models
 import pytest
@@ -13,9 +12,8 @@ from lowerbench import targets
 from lowerbench.models import loading
 from lowerbench.models.model import Call, evaluate
 from lowerbench.models.sources import Source
-from lowerbench.reduction import literals, search
+from lowerbench.reduction import search
 from lowerbench.reduction.case import Author
-from lowerbench.reduction.divergence import first_divergence
 from lowerbench.reduction.outcome import Request
 from lowerbench.reduction.pieces import Cut, Cutter
 from lowerbench.settings import Settings
@@ -171,45 +169,3 @@ def test_a_case_keeps_dynamic_sizes_layouts_and_quantization(tmp_path):
     rounded = Cases("quantized", tmp_path)
     rounded.load(rounded.cutter.operators[-1:])
     assert rounded.path.read_text().count("= torch.ops.quantized_decomposed.") == 4
-
-
-@pytest.mark.parametrize(
-    "tensor",
-    [
-        torch.tensor(-0.1),
-        torch.tensor([math.nan, math.inf, 1e-45]),
-        torch.zeros(0, 3),
-        torch.full((9, 9), 7, dtype=torch.uint8),
-        torch.arange(40).reshape(5, 8).T % 3 == 0,
-        torch.linspace(0, 1, 24, dtype=torch.bfloat16).reshape(1, 3, 4, 2).permute(0, 3, 1, 2),
-    ],
-    ids=lambda tensor: f"{tensor.dtype}{list(tensor.shape)}",
-)
-def test_a_tensor_is_spelled_exactly(tmp_path, tensor):
-    (tmp_path / "x.py").write_text(
-        f"import base64, torch\n{literals.DECODER}x = {literals.real(tensor)}"
-    )
-    spelled = runpy.run_path(tmp_path / "x.py")["x"]
-    torch.testing.assert_close(spelled, tensor, rtol=0, atol=0, equal_nan=True, check_stride=True)
-
-
-class Drifting(nn.Module):
-    """Its state drifts only when exported, after a branch that changes nothing."""
-
-    def __init__(self):
-        super().__init__()
-        self.attention = nn.MultiheadAttention(6, 2, batch_first=True)
-        self.register_buffer("calls", torch.zeros(6))
-
-    def forward(self, x):
-        exporting = torch.compiler.is_exporting()
-        x = (x * 4) / 4 if exporting else x
-        y = self.attention(x, x, x)[0] + self.calls
-        self.calls.sub_(9) if exporting else self.calls.add_(1)
-        return y
-
-
-def test_the_operator_where_export_leaves_eager_is_the_one_that_matters():
-    module, call = Drifting().eval(), Call((torch.randn(1, 4, 6),), {})
-    exported = Cutter(torch.export.export(module, *call)).module
-    assert first_divergence(module, exported, [call]).target == torch.ops.aten.sub_.Tensor

@@ -130,26 +130,6 @@ def test_a_dedicated_cache_shrinks_to_the_budget(tmp_path, target):
     assert (finished.code, result["memory"]["sram_bytes"]) == (0, 128 * 1024)
 
 
-@pytest.mark.targets("ethos-u85")
-def test_a_costly_front_end_and_head_are_named_with_their_lines(tmp_path, target):
-    options = "--no-stock", "--int8-io", "--channels-last", "--samples=1"
-    finished = run(tmp_path, member("ends"), *options, targets=[target])
-    front, head = (note for note in finished.result("ends", target)["notes"] if "Start at" in note)
-    line = inspect.getsourcelines(bench_models.Ends.forward)[1]
-    assert front.startswith("The front end")
-    assert f"bench_models.py:{line + 1} " in front
-    assert f"bench_models.py:{line + 3} " in head
-    assert not re.search(r'"file": "/', (tmp_path / "report.json").read_text())
-
-
-@pytest.mark.targets("xnnpack")
-def test_a_layer_that_was_merged_with_its_norm_is_no_front_end(tmp_path, target):
-    finished = run(tmp_path, member("frozen_norm"), "--no-stock", targets=[target], latency=True)
-    result = finished.result("frozen_norm", target)
-    assert result["profile"]["operators"]
-    assert not any(note.startswith("The front end") for note in result["notes"])
-
-
 @pytest.mark.targets("xnnpack-int8")
 def test_scores_that_share_an_int8_output_with_boxes_are_lost_and_the_line_is_named(
     tmp_path, target
@@ -237,3 +217,13 @@ def test_a_run_from_python_in_a_thread_leaves_the_model_alone():
 def test_bad_input_from_python_raises(module, options, words):
     with pytest.raises(package.BadInputError, match=words):
         package.run(module, (torch.rand(2),), **options)
+
+
+@pytest.mark.targets("ethos-u85")
+def test_the_costliest_steps_have_their_lines(tmp_path, target):
+    options = "--no-stock", "--int8-io", "--channels-last", "--samples=1"
+    finished = run(tmp_path, member("ends"), *options, targets=[target])
+    first, second, *_ = finished.result("ends", target)["profile"]["operators"]
+    line = inspect.getsourcelines(bench_models.Ends.forward)[1]
+    assert {first["line"], second["line"]} == {line + 1, line + 3}
+    assert not re.search(r'"file": "/', (tmp_path / "report.json").read_text())

@@ -21,17 +21,10 @@ from executorch.exir._serialize._program import (
 )
 from executorch.extension.pybindings import portable_lib
 from torch.fx import Node
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from core_dimorder import require_hooks
 
-__all__ = [
-    "PTEFile",
-    "TorchDispatchMode",
-    "deserialize_pte_binary",
-    "pytree",
-    "serialize_pte_binary",
-]
+__all__ = ["PTEFile", "deserialize_pte_binary", "pytree", "serialize_pte_binary"]
 
 # What registers the `quantized_decomposed` operators, and what `torch._check` is exported as.
 QUANTIZED_OPERATORS = "torch.ao.quantization.fx._decomposed"

@@ -28,7 +28,6 @@ class Workload(NamedTuple):
     method: str
     arguments: Sequence[Any]
     sites: Mapping[int, Site]
-    layers: Sequence[str]
 
 
 def measure(
@@ -43,7 +42,7 @@ def measure(
     timed = []
     for result, (taken, steps) in zip(results, measured, strict=False):
         whole = replace(result, latency=_summarise(taken, threads, kind))
-        timed.append(with_profile(whole, kind, steps, loaded[0].layers) if steps else whole)
+        timed.append(with_profile(whole, kind, steps) if steps else whole)
     return timed
 
 

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from executorch.exir import memory
 from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
@@ -35,9 +34,8 @@ def describe(program: ExportedProgram, findings: Sequence[Finding], backend: boo
     steps = [
         node for node in _walk(program.graph_module) if _is_delegate(node) or _is_operator(node)
     ]
-    constants = set(program.graph.nodes) - _varying(program)
     on_cpu = [node for node in steps if backend and not _is_delegate(node)]
-    causes = {node: _cause(node, findings, node in constants) for node in on_cpu}
+    causes = {node: _cause(node, findings) for node in on_cpu}
     groups: dict[_Cause, list[Node]] = defaultdict(list)
     for node, cause in causes.items():
         groups[cause].append(node)
@@ -126,22 +124,7 @@ def _is_operator(node: Node) -> bool:
     )
 
 
-def _varying(program: ExportedProgram) -> set[Node]:
-    """The nodes whose value may differ from one inference to the next."""
-    signature = program.graph_signature
-    written = signature.buffers_to_mutate.values()
-    state = [name for name, buffer in signature.inputs_to_buffers.items() if buffer in written]
-    causes = (
-        node
-        for node in program.graph.nodes
-        if node.name in (*state, *signature.user_inputs)
-        or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        or (_is_delegate(node) and _delegated(node).graph_signature.buffers_to_mutate)
-    )
-    return set(reachable(causes, lambda node: node.users))
-
-
-def _cause(node: Node, findings: Sequence[Finding], is_constant: bool) -> _Cause:
+def _cause(node: Node, findings: Sequence[Finding]) -> _Cause:
     place = locate(node)
     name = "aten.view_copy" if node.target is memory.view else schema_name(node).replace("::", ".")
     here = [
@@ -159,8 +142,6 @@ def _cause(node: Node, findings: Sequence[Finding], is_constant: bool) -> _Cause
         *(f.reason for f in here if f.file or f.module or f.operator.startswith(f"{name}.")),
     )
     reason = next(filter(None, reasons), "the partitioner gave no reason")
-    if is_constant:
-        reason = f"it computes only constants, which the model could hold in a buffer; {reason}"
     return _Cause(name, reason, place.file, place.line)
 
 

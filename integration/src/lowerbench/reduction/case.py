@@ -1,5 +1,7 @@
 """Write a piece of a graph as one Python file that needs only torch."""
 
+import base64
+import io
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 from core_dimorder.graph import all_nodes
 from lowerbench._upstream import (
@@ -22,8 +25,6 @@ from lowerbench._upstream import (
 )
 from lowerbench.errors import printable
 from lowerbench.inspection.places import locate, where
-from lowerbench.reduction import literals
-from lowerbench.reduction.literals import as_tuple, literal
 from lowerbench.reduction.outcome import FIRST_LINE, Request
 from lowerbench.reduction.pieces import Cut, Cutter, Piece
 from lowerbench.report.wording import plural
@@ -70,13 +71,13 @@ class Author:
 def _write(piece: Piece, header: Sequence[str], script: Path | None) -> str:
     """`script` is the model's own file."""
     names, tensors = _name_values(piece)
-    is_encoded = any(literals.is_encoded(x) for _, x in tensors.values())
     inputs = [node for node, value in piece.inputs.items() if isinstance(value, Tensor)]
     branches = {n.name: x for n, x in piece.constants.items() if isinstance(x, GraphModule)}
 
     lines = [FIRST_LINE, "#", *(f"# {printable(line)}".rstrip() for line in header), ""]
-    lines += ["import base64"] * is_encoded
+    lines += ["import base64", "import io", "from math import inf, nan"]
     lines += _imports([*piece.body, *(n for x in branches.values() for n in all_nodes(x))], script)
+    lines.append("from torch import device")
     for name, branch in branches.items():
         lines += ["", "", *_function(name, branch)]
     lines += ["", "", "class Case(torch.nn.Module):"]
@@ -86,16 +87,26 @@ def _write(piece: Piece, header: Sequence[str], script: Path | None) -> str:
         if node.meta.get("stack_trace") and node.target is not getitem:
             lines.append(f"{2 * _INDENT}# {printable(where(locate(node)))}")
         lines.append(2 * _INDENT + _statement(node, names, _target(node, piece)))
-    results = dict.fromkeys(literal(node, names) for node in piece.outputs)
+    results = dict.fromkeys(_literal(node, names) for node in piece.outputs)
     lines += [f"{2 * _INDENT}return {', '.join(results)}", "", ""]
 
-    lines += [literals.DECODER, ""] * is_encoded
-    lines.append("VALUES = {")
-    lines += (f'{_INDENT}"{name}": {literals.real(x)},' for name, (_, x) in tensors.items())
-    lines += ["}", "ModelUnderTest = Case().eval()"]
-    lines.append("ModelInputs = " + as_tuple(f'VALUES["{node.name}"]' for node in inputs))
+    torch.save({name: x.detach().clone() for name, (_, x) in tensors.items()}, file := io.BytesIO())
+    lines.append(f'SAVED = """\n{base64.encodebytes(file.getvalue()).decode()}"""')
+    lines.append("VALUES = torch.load(io.BytesIO(base64.b64decode(SAVED)), weights_only=True)")
+    lines.append("ModelUnderTest = Case().eval()")
+    lines.append(f"ModelInputs = tuple(VALUES[name] for name in {[node.name for node in inputs]})")
     lines += _dynamic_shapes(inputs)
     return "\n".join([*lines, ""])
+
+
+class _Name(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _literal(value: Any, names: Mapping[Node, str]) -> str:
+    """An operator's argument. A node goes by its entry in `names`, or else by its own name."""
+    return repr(map_arg(value, lambda node: _Name(names.get(node, node.name))))
 
 
 def _name_values(piece: Piece) -> tuple[dict[Node, str], dict[str, tuple[Node, Tensor]]]:
@@ -111,7 +122,7 @@ def _name_values(piece: Piece) -> tuple[dict[Node, str], dict[str, tuple[Node, T
             name = next((known for known, (_, tied) in tensors.items() if tied is value), own)
             names[node], tensors[name] = f"self.{name}", (node, value)
         elif not isinstance(value, GraphModule):
-            names[node] = literal(value, {})
+            names[node] = _literal(value, {})
     return names, tensors
 
 
@@ -164,7 +175,7 @@ def _function(name: str, branch: GraphModule) -> Iterator[str]:
         elif node.op == "call_function":
             yield _INDENT + _statement(node, {}, node.target)
         elif node.op == "output":
-            yield f"{_INDENT}return {literal(node.args[0], {})}"
+            yield f"{_INDENT}return {_literal(node.args[0], {})}"
 
 
 def _target(node: Node, piece: Piece) -> Any:
@@ -180,12 +191,12 @@ def _target(node: Node, piece: Piece) -> Any:
 
 
 def _statement(node: Node, names: Mapping[Node, str], target: Any) -> str:
-    arguments = [literal(argument, names) for argument in node.args]
+    arguments = [_literal(argument, names) for argument in node.args]
     if target is getitem:
         return f"{node.name} = {arguments[0]}[{arguments[1]}]"
     if target is ASSERT_SCALAR:
         return f"torch._check({arguments[0]})"
-    arguments += [f"{key}={literal(value, names)}" for key, value in node.kwargs.items()]
+    arguments += [f"{key}={_literal(value, names)}" for key, value in node.kwargs.items()]
     is_operator = is_torch_operator(target)
     owner = f"torch.ops.{target.namespace}" if is_operator else _module_of(target)
     return f"{node.name} = {owner}.{target.__name__}({', '.join(arguments)})"

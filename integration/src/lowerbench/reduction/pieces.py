@@ -92,15 +92,9 @@ class Cutter:
                         values[source] = keep(source, self.env[source])
                 return super().run_node(n)
 
-        interpret(Recorder(self.module), call)
+        with torch.no_grad(), restoring_buffers(self.module):
+            Recorder(self.module).run(*call.map(Tensor.clone).leaves(), enable_io_processing=False)
         return {node: values[node] for node in self._nodes if node in values}
-
-
-@torch.no_grad()
-def interpret(interpreter: Interpreter, call: Call) -> None:
-    """Run the graph, and leave `call` and the module's state as they were."""
-    with restoring_buffers(interpreter.module):
-        interpreter.run(*call.map(Tensor.clone).leaves(), enable_io_processing=False)
 
 
 def _is_quantizing(node: Node) -> bool:

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lowerbench.inspection.places import locate, where
 from lowerbench.reduction.case import Author
-from lowerbench.reduction.divergence import first_divergence
 from lowerbench.reduction.oracle import Oracle
 from lowerbench.reduction.outcome import Outcome, Request, verdict_of
 from lowerbench.reduction.pieces import Cut, Cutter
@@ -28,7 +26,7 @@ def reduce(request: Request, log: Path, scratch: Path) -> Iterator[Any]:
         summary = "torch.export cannot trace the model, so there is no graph to cut."
         yield Outcome(f"lower_failed at export: {ready.cause}", summary)
         return
-    model, subject = ready
+    _, subject = ready
     cutter = Cutter(subject.program)
     author = Author(cutter, request, oracle.case_settings)
     count = plural(len(cutter.operators), "operator")
@@ -49,12 +47,11 @@ def reduce(request: Request, log: Path, scratch: Path) -> Iterator[Any]:
         summary = "This machine cannot check the model, so it cannot look for a fault."
         yield Outcome(verdict, summary, is_answer=False)
     elif whole.failure.origin == "export":
-        node = first_divergence(model.module, cutter.module, subject.compared)
         summary = (
             "The exported program already differs from eager, before any lowering. A case is cut "
             "from that program, so none can show the difference."
         )
-        yield Outcome(verdict, summary, culprit=where(locate(node)) if node else "")
+        yield Outcome(verdict, summary)
     else:
         yield uncut(verdict)
         yield Progress(verdict)

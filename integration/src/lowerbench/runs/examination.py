@@ -137,11 +137,7 @@ class Examination:
         return stopped_at(self.result, Failure(stage="load", cause=cause, origin=found.rule))
 
     def _execute(
-        self,
-        pte: Pte,
-        inputs: Sequence[Sequence[Any]],
-        sites: Mapping[int, Site],
-        layers: Sequence[str] = (),
+        self, pte: Pte, inputs: Sequence[Sequence[Any]], sites: Mapping[int, Site]
     ) -> Generator[Entered, None, Execution]:
         """Load the program, and call it on each of the `inputs` in turn."""
         target, calls = self.target, [runtime.bind(pte.inputs, leaves) for leaves in inputs]
@@ -156,7 +152,7 @@ class Examination:
         self._update(latency=ran.latency or self.result.latency)
         self._note(*ran.notes)
         if self.workload and target.settings.latency and target.latency_kind():
-            torch.save(Workload(self.pte, pte.plan.name, calls[0], sites, layers), self.workload)
+            torch.save(Workload(self.pte, pte.plan.name, calls[0], sites), self.workload)
         return ran
 
     def _judge(

@@ -39,8 +39,6 @@ class Trial(Examination):
 
     def _stages(self) -> Iterator[Entered | Result]:
         subject, target, fixed = self.subject, self.target, self.result.variant == "fixed"
-        # A stock partitioner may change the program in place.
-        layers = costs.layer_modules(subject.program)
         if target.entry.quantized or subject.recipe.quantizer:
             yield self._enter("quantize")
         started = _cpu_seconds()
@@ -68,7 +66,7 @@ class Trial(Examination):
         self._update(delegation=delegation.describe(program, findings, has_backend))
         self._inspect(pte, list(map(str, program.graph_signature.user_inputs)), prepared.boundary)
         if steps := target.estimated_steps(pte):
-            self.result = costs.with_profile(self.result, "estimated", steps, layers)
+            self.result = costs.with_profile(self.result, "estimated", steps)
         self._note(*costs.boundary_advice(self.result))
 
         yield self._enter("load")
@@ -80,5 +78,5 @@ class Trial(Examination):
             yield replace(self.result, **{name: getattr(stock, name) for name in shared})
         else:
             calls = [prepared.boundary.encode(call).leaves() for call in subject.compared]
-            ran = yield from self._execute(pte, calls, profiler.sites(program), layers)
+            ran = yield from self._execute(pte, calls, profiler.sites(program))
             yield from self._judge(pte, ran, prepared.boundary, prepared.quantized)
