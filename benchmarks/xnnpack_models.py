@@ -12,12 +12,12 @@ from torch.export import Dim
 
 
 class Skip(nn.Module):
-    def __init__(self, *layers, scale=None):
+    def __init__(self, *layers):
         super().__init__()
-        self.body, self.scale = nn.Sequential(*layers), scale
+        self.body = nn.Sequential(*layers)
 
     def forward(self, x):
-        return x + (self.body(x) * self.scale if self.scale else self.body(x))
+        return x + self.body(x)
 
 
 def conv(inputs, outputs, size=3, stride=1, mode="zeros"):
@@ -144,11 +144,6 @@ class Sharpening(nn.Module):
         return self.net(2 * x - blurred)
 
 
-def scaled_residuals():
-    blocks = [Skip(separable(32, 32), scale=0.1) for _ in range(3)]
-    return nn.Sequential(conv(3, 32, 3, 2), *blocks, conv(32, 8, 1))
-
-
 # Each model, and the height and width of its input. The geometric means are over these.
 MODELS = {
     "convnext_atto": (partial(timm.create_model, "convnext_atto", depths=(1, 1, 3, 1)), 224, 224),
@@ -177,7 +172,6 @@ SMALL_MODELS = {
     "flip_averaging": (FlipAveraging, 256, 192),
     "feature_pyramid": (Pyramid, 224, 224),
     "sharpening": (Sharpening, 224, 224),
-    "scaled_residuals": (scaled_residuals, 224, 224),
 }
 # These six again, with a height and a width of any multiple of the number, up to 512.
 DYNAMIC = {

@@ -43,11 +43,6 @@ def channel_norm(channels):
     return Calls(layer, nn.LayerNorm(channels))
 
 
-def branches(channels, groups):
-    parts = conv(channels, channels, 3, groups=groups), conv(channels, channels, 1, groups=groups)
-    return Calls(lambda a, b, x: a(x) + b(x) + x, *parts)
-
-
 def cases():
     torch.manual_seed(0)
     found = {}
@@ -70,16 +65,12 @@ def cases():
             f"reduction of an image, {at}": image(
                 c, side, lambda x: x.mean((2, 3))[..., None, None]
             ),
-            f"broadcast-in-nhwc, {at}": image(c, side, lambda x: x.tanh() * 0.1),
         }
     for c, side in ((16, 16), (32, 16), (32, 64), (48, 64), (256, 8)):
         found[f"instance-norm, {c} x {side} x {side}"] = image(
             c, side, nn.InstanceNorm2d(c, affine=True)
         )
         found[f"group-norm, {c} x {side} x {side}"] = image(c, side, nn.GroupNorm(4, c))
-    for c in (1, 2, 3, 4):
-        found[f"narrow-convolution 3 x 3, {c}"] = image(16, 32, conv(16, c, 3), out=c)
-        found[f"narrow-convolution 9 x 9, {c}"] = image(8, 32, conv(8, c, 9), out=c)
     for c, size in ((4, 7), (8, 7), (64, 7), (16, 13)):
         found[f"large-depthwise {size} x {size}, {c}"] = image(c, 24, conv(c, c, size, groups=c))
     for c, count, size in ((16, 2, 3), (16, 4, 3), (48, 2, 7)):
@@ -87,23 +78,15 @@ def cases():
         found[f"depth-multiplier {size} x {size}, {c} x {count}"] = image(
             c, 28, layer, out=c * count
         )
-    for c, out, size in ((4, 2, 3), (16, 16, 1), (64, 32, 3)):
-        layers = up(2), conv(c, out, size)
-        found[f"fold-upsampling {size} x {size}, {c} to {out}"] = image(c, 12, *layers, out=out)
     for width in (24, 128, 240):
         found[f"layer-norm, {width}"] = tokens(width, 196, nn.LayerNorm(width))
     for count in (16, 196):
         attend = heads(lambda x: F.scaled_dot_product_attention(x, x, x), 2)
         found[f"attention, {count}"] = tokens(32, count, attend)
         found[f"matmul, {count}"] = tokens(32, count, heads(lambda x: x @ (x.mT @ x), 2))
-    for c, size in ((1, 8), (3, 16)):
-        found[f"patch-embedding, {c} x {size}"] = nn.Conv2d(c, 32, size, size), (1, c, 64, 64)
     return found | {
         "layer-norm over channels, 8": image(8, 48, channel_norm(8)),
         "softmax by slices": image(21, 32, nn.Softmax(1)),
         "upsampling of 3 to 7, 64": image(64, 3, nn.Upsample(7), nn.Tanh()),
         "reduction and broadcast": tokens(16, 64, lambda x: F.normalize(x, dim=-1)),
-        "merge-branches, depthwise": image(16, 24, branches(16, 16)),
-        "merge-branches, dense": image(16, 24, branches(16, 1)),
-        "fold-permutation": image(16, 24, nn.ChannelShuffle(2)),
     }

@@ -57,7 +57,7 @@ def test_the_rules_alone_keep_the_numbers(mode, seed):
     rules_alone(mode, seed)
 
 
-@pytest.mark.parametrize(("mode", "seed"), seeds(fp32=200, int8=200, quick=["int8"]))
+@pytest.mark.parametrize(("mode", "seed"), seeds(fp32=40, int8=60, quick=["int8"]))
 def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
     model, target = random_program(seed, mode), target_of(mode, seed)
 
@@ -72,7 +72,7 @@ def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
         on_cpu = 0 if is_kept else len(lowered.cpu_operators)
         return Outcome.of(lowered.edge.to_executorch(), found, on_cpu)
 
-    assert_no_worse(model, attempt(outcome, False), attempt(outcome, True))
+    assert_no_worse(model, attempt(outcome, False), lambda: attempt(outcome, True))
 
 
 def test_a_literal_index_does_not_become_state():

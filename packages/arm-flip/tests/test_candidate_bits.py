@@ -109,7 +109,7 @@ def test_each_way_runs_its_step(permute, costs):
     geometry=st.tuples(st.integers(1, 3), st.integers(0, 1), st.integers(1, 2)),
     depthwise=st.booleans(),
 )
-def test_the_borders_of_a_pad_are_convolved_apart(
+def test_a_pad_before_a_convolution_keeps_its_bits_in_each_layout(
     size, widths, mode, kernel, geometry, depthwise, costs
 ):
     batch, height, width = size
@@ -120,7 +120,6 @@ def test_the_borders_of_a_pad_are_convolved_apart(
         for candidate in match.candidates():
             results = substitute(network.results, candidate.replacements)
             assert_computes(results, [y], costs.target)
-            check_one_stage(search.border_matches, [Twin(results[0], y.eager)], costs)
 
 
 @examples(16)
@@ -132,10 +131,9 @@ def test_a_pad_of_any_rank_runs_with_channels_last(costs, widths, mode):
     assert "in the order" in check_one_stage(LAYOUTS, [y], costs)
 
 
-def test_both_borders_of_a_pad_are_split_and_the_rest_is_copied_by_convolutions(costs):
+def test_the_bulk_of_a_pad_is_copied_by_a_convolution(costs):
     x = Twin.input(1, 24, 24, 8).permute(0, 3, 1, 2).pad([(2, 1), (1, 2)], "reflect")
     reasons = check_every_candidate([x.conv(8, (3, 3)).permute(0, 2, 3, 1)], costs)
-    assert "the rows and columns at its border" in reasons
     assert "copies through" in reasons
 
 
@@ -161,12 +159,12 @@ def test_a_pixel_shuffle_is_written_and_an_unshuffle_read_in_place(
 
 @examples(4)
 @given(windows=st.integers(1, 2), heads=st.integers(1, 3), width=st.sampled_from([4, 6]))
-def test_windows_and_heads_are_split_apart(windows, heads, width, costs):
+def test_windows_and_heads_keep_their_bits(windows, heads, width, costs):
     x = Twin.input(1, windows, 3, 2, 3, 5).permute(0, 1, 3, 2, 4, 5).reshape(-1, 9, 5)
     qkv = x.linear(3 * heads * width).reshape(-1, 9, 3, heads, width).permute(2, 0, 3, 1, 4)
     parts = [qkv.narrow(0, index, 1).reshape(-1, 9, width) for index in range(3)]
     parts[1] = parts[1].permute(0, 2, 1)
-    assert "a layer of its own" in check_every_candidate(parts, costs)
+    assert "runs with its axes in the order" in check_every_candidate(parts, costs)
 
 
 @examples(15)

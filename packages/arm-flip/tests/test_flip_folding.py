@@ -8,9 +8,9 @@ from arm_models import batch_norm, random_model
 from torch import nn
 
 from arm_flip import RULES
+from arm_flip.rules import fold_flips
 from core_dimorder import apply_rules
-from core_dimorder.reorder import propagation
-from core_dimorder.reorder.order_transfer import carry
+from core_dimorder.graph.axes import symmetries
 
 
 def flips_in(model):
@@ -42,7 +42,6 @@ def with_parts(function):
         strided=conv(4, 4, stride=2),
         norm=batch_norm(4),
         fc=nn.Linear(8, 8),
-        head=nn.Linear(4 * 7 * 8, 3),
         mean=torch.randn(4),
         mask=torch.randn(7, 8),
     )
@@ -67,13 +66,6 @@ CASES = {
     "into the last layer": (lambda m, x: m.norm(m.a(x)).relu_().flip(1), []),
     "normalised": (lambda m, x: m.a((x.flip(1) / 255).sub_(m.mean[:, None, None])), []),
     "into a linear layer": (lambda m, x: m.fc(x.flip(3)).flip(3), []),
-    "into a flattened one": (lambda m, x: m.head(x.flip(1, 3).flatten(1)), []),
-    "flattened, and also the bias": (
-        lambda m, x: F.linear(y := x[0, :2, 0, :4].flip(1).flatten(), m.fc.weight, y),
-        [[1]],
-    ),
-    "flattened, and also an output": (lambda m, x: (y := x.flip(1).flatten(1), m.head(y)), [[1]]),
-    "through a chunk": (lambda m, x: m.a(torch.cat([x.flip(1).chunk(2, 1)[0], x[:, :2]], 1)), []),
     "through groups": (lambda m, x: m.b(m.grouped(x.flip(1))), []),
     "not into groups alone": (lambda m, x: m.grouped(x.flip(1)), [[1]]),
     "mirrored": (lambda m, x: m.b(m.a(x.flip(2, 3)).relu()).flip(2, 3), []),
@@ -116,7 +108,9 @@ def test_a_large_shared_weight_is_not_doubled(equal_copy):
     b = conv(96, 96) if equal_copy else a
     b.load_state_dict(a.state_dict())
     model = Calls(lambda m, x: m.a(x) + m.b(x.flip(3)).flip(3), a=a, b=b)
-    assert flips_in(fold(model, torch.randn(1, 96, 4, 4))[0]) == [[3], [3]]
+    result, findings = apply_rules(torch.export.export(model, (torch.randn(1, 96, 4, 4),)), RULES)
+    assert flips_in(result) == [[3], [3]]
+    assert all("max_growth" in finding.reason for finding in findings)
 
 
 def test_a_mutated_buffer_is_not_reversed():
@@ -150,7 +144,7 @@ def test_flips_that_cannot_fold_take_linear_work(end, monkeypatch):
             return end(y)
 
         program, steps = torch.export.export(Calls(forward), (torch.ones(1, 2, 3, 4),)), []
-        monkeypatch.setattr(propagation, "carry", lambda *args: steps.append(0) or carry(*args))
+        monkeypatch.setattr(fold_flips, "symmetries", lambda n: steps.append(0) or symmetries(n))
         assert len(flips_in(apply_rules(program, RULES)[0])) >= count
         return len(steps)
 

@@ -52,13 +52,12 @@ def test_bgr_to_rgb_is_free_through_a_normalisation(bits):
         (lambda m, x: m.a(x.flipud()).fliplr(), 1),
         (lambda m, x: m.a(x) + m.a(x.flip(3)).flip(3), 0),
         (lambda m, x: m.b(m.a(x).roll(3)), 0),
-        (lambda m, x: m.head(x.flip(1, 3).flatten(1)), 0),
         (lambda m, x: m.a(x).flip(0, 3), 1),
     ],
-    ids=["flip", "rot90", "at both ends", "averaging", "flat roll", "flattened", "idle"],
+    ids=["flip", "rot90", "at both ends", "averaging", "flat roll", "idle"],
 )
 def test_the_partitioner_alone_keeps_a_stock_quantized_model_bit_for_bit(function, reverses):
-    model = Calls(function, a=conv(), b=conv(), head=nn.Linear(X[0].numel(), 3))
+    model = Calls(function, a=conv(), b=conv())
     quantized = quantize(model, (X,), make_quantizer(U55, stock=True))
     stock = lower(quantized, (X,), U55, stock=True, quantizer=None)
     fixed = lower(quantized, (X,), U55, quantizer=None)

@@ -45,7 +45,7 @@ def test_the_script_checks_and_writes_a_small_model(script, tmp_path, capsys):
     example, output = runpy.run_path(script), tmp_path / "model.pte"
     frame = [torch.randint(256, n, dtype=torch.uint8) for n in ((1, 36, 56), (1, 18, 28, 2))]
     example["main"](example["Classifier"](network), tuple(frame), output)
-    assert "is folded into the constants" in capsys.readouterr().out
+    assert "is one delegate" in capsys.readouterr().out
     assert b"EthosUBackend" in output.read_bytes()
 
 

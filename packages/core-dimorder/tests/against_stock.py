@@ -111,10 +111,16 @@ def _caught(function, arguments):
         return Outcome("".join(traceback.format_exception(error, limit=-6))[-3000:])
 
 
-def assert_no_worse(program, ours, stock):
-    """Wherever stock matches eager so do we, and where it is right we cost no more."""
+def assert_no_worse(program, ours, on_stock, *, compares_costs=True):
+    """Wherever stock matches eager so do we, and where it is right we cost no more.
+
+    `on_stock` lowers the program again, which the numbers need only if ours miss somewhere.
+    """
+    if not (compares_costs or ours.failure or max(ours.excesses.values(), default=0) > 1):
+        return
+    stock = on_stock()
     if ours.failure and stock.failure:
-        pytest.skip(f"both sides fail: {ours.failure.splitlines()[-1]}")
+        pytest.skip(f"both sides fail: {ours.failure.splitlines()[-1]}, in {program}")
     assert not ours.failure, f"{program}\n{ours.failure}"
     # Twice stock's error passes, so that one near the limit does not fail by chance.
     limits = {place: max(1, 2 * e) for place, e in stock.excesses.items() if e <= 1}

@@ -37,11 +37,13 @@ def conv():
     return layer
 
 
-XNNPACK_FAULTS = {
-    "a softmax over W": lambda c, x: c(x).softmax(-1),
-    "a softmax after a pool and a permute": lambda c, x: (
+SOFTMAXES = {
+    "over W": lambda c, x: c(x).softmax(-1),
+    "after a pool and a permute": lambda c, x: (
         functional.max_pool2d(x, 2).permute(0, 1, 3, 2).softmax(3).flatten(1)
     ),
+}
+XNNPACK_FAULTS = {
     "a weight that is also transposed": lambda c, x: functional.conv_transpose2d(c(x), c.weight),
     "a 1-D layer that is called twice": lambda c, x: c.line(c.line(x.flatten(2)).relu()),
     "a weight that is also an operand": lambda c, x: (c(x), c.weight * x[:, :, :3, :3]),
@@ -54,6 +56,16 @@ def test_a_silent_fault_of_xnnpack_is_mended_inside_the_delegate(fault):
     pte = lower(model, x, target="xnnpack")
     assert (pte.delegates, pte.kernels) == (1, [])
     assert [finding.kind for finding in pte.edge.findings] == ["rewritten"]
+    pte.assert_matches(model, (x,))
+    note_if_stock_works(model, x, target="xnnpack")
+
+
+@pytest.mark.parametrize("fault", SOFTMAXES)
+def test_a_softmax_that_xnnpack_would_get_wrong_stays_on_the_cpu(fault):
+    model, x = Calls(SOFTMAXES[fault], conv()), torch.randn(SHAPE)
+    with pytest.warns(UserWarning, match="core_dimorder.xnnpack.XnnpackPartitioner"):
+        pte = lower(model, x, target="xnnpack")
+    assert pte.kernels == ["_softmax"]
     pte.assert_matches(model, (x,))
     note_if_stock_works(model, x, target="xnnpack")
 
@@ -75,8 +87,11 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_those_faults_are_mended_on_every_route_and_with_dynamic_sizes(route):
-    model = Calls(lambda c, x: functional.conv_transpose2d(c(x), c.weight).softmax(-1), conv())
+def test_those_faults_are_kept_out_on_every_route_and_with_dynamic_sizes(route):
+    def forward(c, x):
+        return functional.max_pool2d(functional.conv_transpose2d(c(x), c.weight), 2).softmax(-1)
+
+    model = Calls(forward, conv())
     x, sizes = torch.randn(SHAPE), {2: Dim("h", min=2, max=12), 3: Dim("w", min=2, max=12)}
     pte = Pte(ROUTES[route](export(model, x, dynamic_shapes=((sizes,),))))
     assert pte.delegates

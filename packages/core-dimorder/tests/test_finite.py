@@ -9,7 +9,7 @@ from torch import nn
 
 from core_dimorder import Context
 from core_dimorder.graph import graph_outputs
-from core_dimorder.rewrites import is_finite
+from core_dimorder.rewrites.finite import is_finite
 
 
 def masked_in_place(y, x):

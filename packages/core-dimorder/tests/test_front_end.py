@@ -25,8 +25,8 @@ from camera_models import (
 from torch import nn
 from torch.export import Dim, export
 
-from core_dimorder import apply_rules
-from core_dimorder.camera import Abilities, drop_monotonic, front_end_rules, mixed_ranges
+from core_dimorder import Rule, apply_rules
+from core_dimorder.camera import Abilities, carry_turn, drop_monotonic, fold_front_end, mixed_ranges
 from core_dimorder.graph import DEQUANTIZE, dtype, is_tensor, name_of, shape
 
 ARITHMETIC = {"add", "sub", "mul", "div", "sum", "mean", "matmul", "batch_norm"}
@@ -51,7 +51,11 @@ def rewritten(model, inputs, rules, *others, dynamic=None):
 
 
 def folded(model, inputs, *others, dynamic=None, **abilities):
-    rules = front_end_rules(Abilities(**abilities))
+    given = Abilities(**abilities)
+    rules = (
+        fold_front_end(given),
+        Rule("carry-turn", None, functools.partial(carry_turn, given.takes)),
+    )
     return rewritten(model, inputs, rules, *others, dynamic=dynamic)
 
 

@@ -72,14 +72,14 @@ def test_a_limit_is_a_number_of_bytes(limit):
 
 
 def test_a_weight_that_another_method_keeps_is_not_stored_twice():
-    conv, x = nn.Conv2d(64, 64, 5, padding=2), torch.randn(1, 64, 2, 2)
-    methods = {"fine": export(nn.Sequential(nn.BatchNorm2d(64), nn.Upsample(None, 2), conv), x)}
+    conv, x = nn.Conv2d(2048, 2048, 7, padding=3, groups=2048), torch.randn(1, 2048, 2, 2)
+    methods = {"fine": export(nn.Sequential(nn.BatchNorm2d(2048), conv), x)}
 
     def lowered(entry, partitioner):
         given = {name: [partitioner()] for name in methods}
         return entry.to_edge_transform_and_lower(methods, partitioner=given), given["fine"][0]
 
-    assert "fold-upsampling" in rewrites(lowered(core_dimorder, XnnpackPartitioner)[1].findings)
+    assert "large-depthwise" in rewrites(lowered(core_dimorder, XnnpackPartitioner)[1].findings)
     methods["coarse"] = export(conv, x)
     ours, stock = lowered(core_dimorder, XnnpackPartitioner)[0], lowered(exir, StockPartitioner)[0]
     assert_costs_no_more(ours.to_executorch(), stock.to_executorch())

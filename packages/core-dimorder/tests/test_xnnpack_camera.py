@@ -91,11 +91,12 @@ def test_a_head_leaves_only_a_cast_on_the_cpu_and_breaks_ties_as_eager_does(rule
     assert work(stock)
 
 
-def test_a_mask_takes_the_one_optimized_comparison():
+def test_a_mask_needs_no_sigmoid():
     model, inputs = with_head(lambda x: (x.sigmoid() > 0.5, x >= 0.25))
     pte = lower(model, *inputs)
     pte.assert_matches(model, inputs)
-    assert pte.kernels == ["le", "le"]
+    assert pte.kernels == ["gt", "ge"]
+    assert rewrites(pte.findings) == {"drop-monotonic"}
 
 
 OUTSIDE = torch.zeros(6, 1).index_fill(0, torch.tensor(0), -torch.inf)

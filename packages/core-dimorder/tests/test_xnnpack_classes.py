@@ -39,7 +39,7 @@ def test_the_classes_are_stocks_and_take_rules_of_the_users():
     assert isinstance(quantizer, StockQuantizer)
     partitioner.transform_for_pre_decomposition(export(decoder(), X))
     quantizer.set_global(int8_config()).transform_for_annotation(export(decoder(), X).module())
-    assert rewrites(partitioner.findings) == {"fold-upsampling", "negation"}
+    assert rewrites(partitioner.findings) == {"upsampling", "negation"}
     assert rewrites(quantizer.findings) == {"negation"}
 
 
@@ -105,4 +105,4 @@ def test_the_example_writes_a_checked_pte(tmp_path, capsys):
     frame = torch.randint(256, (1, 480, 640, 3), dtype=torch.uint8)
     example["main"](example["Classifier"](layers), frame, tmp_path / "model.pte")
     assert (tmp_path / "model.pte").stat().st_size > 0
-    assert "folded into the convolution after it" in capsys.readouterr().out
+    assert "folded into the first convolution" in capsys.readouterr().out

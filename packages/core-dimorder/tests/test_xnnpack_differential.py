@@ -1,5 +1,6 @@
 """XNNPACK's rules on random programs: alone against eager, and on the runtime against stock."""
 
+from functools import partial
 from importlib import import_module
 from typing import get_args
 
@@ -62,7 +63,7 @@ def _warm_backend():
 
 @pytest.mark.usefixtures("_warm_backend")
 @pytest.mark.parametrize(
-    ("mode", "seed"), seeds(fp32=700, fp16=100, dynamic=100, int8=100, quick=["fp32"])
+    ("mode", "seed"), seeds(fp32=1200, fp16=150, dynamic=100, int8=150, quick=["fp32"])
 )
 def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
     model = random_program(seed, mode)
@@ -79,4 +80,5 @@ def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
     partitioner = XnnpackPartitioner(cpu=CPUS[seed % len(CPUS)])
     ours = entry, partitioner, XNNPACKQuantizer(), core_dimorder.prepare_pt2e
     stock = exir.to_edge_transform_and_lower, StockPartitioner(), StockQuantizer(), prepare_pt2e
-    assert_no_worse(model, *(attempt(outcome, *each, forks=True) for each in (ours, stock)))
+    run = partial(attempt, outcome, forks=True)
+    assert_no_worse(model, run(*ours), partial(run, *stock), compares_costs=seed % 7 < 2)

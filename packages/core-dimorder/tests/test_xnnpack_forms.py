@@ -1,7 +1,6 @@
 """Each form against eager, over seeded shapes. They are plain torch, so nothing is exported."""
 
 import random
-from fractions import Fraction
 from functools import partial
 
 import pytest
@@ -61,17 +60,6 @@ def test_upsampling_by_copies_is_exact(rng):
     assert torch.equal(upsampling.by_copies(x, factors, rng.random() < 0.5), expected)
 
 
-@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
-def test_upsampling_folds_into_a_convolution_and_a_pixel_shuffle(rng, mode):
-    x, factors, window = tensor(rng, least=5), pair(rng, 1, 3), pair(rng, 1, 5)
-    weight = torch.randn(2, x.shape[1], *window)
-    rows, columns = map(rng.randrange, factors if mode == "reflect" else window)
-    padded = F.pad(F.interpolate(x, scale_factor=factors), [columns] * 2 + [rows] * 2, mode)
-    kernel = upsampling.subpixel_kernel(weight, factors)
-    actual = upsampling.by_subpixels(x, kernel, None, factors, window, (rows, columns), mode)
-    close(actual, F.conv2d(padded, weight))
-
-
 def test_a_depthwise_kernel_splits_into_small_ones(rng):
     weight, bias = torch.randn(3, 1, *pair(rng, 1, 13)), torch.randn(3)
     x, geometry = torch.randn(2, 3, 27, 30), (pair(rng, 1, 3), pair(rng, 0, 6), pair(rng, 1, 2))
@@ -79,20 +67,6 @@ def test_a_depthwise_kernel_splits_into_small_ones(rng):
     assert max(kernel[0].numel() for kernel, _, _ in kernels) <= convolutions.MAX_TAPS
     expected = F.conv2d(x, weight, bias, *geometry, groups=3)
     close(convolutions.depthwise_sum(x, kernels, bias, *geometry), expected)
-
-
-def test_two_rows_at_a_time_give_the_same_rows(rng):
-    weight, padding = torch.randn(rng.randint(1, 4), 2, *pair(rng, 3, 6)), pair(rng, 0, 3)
-    x = torch.randn(2, 2, weight.shape[2] + 2 * rng.randint(0, 3) + 1, 7)
-    actual = convolutions.by_two_rows(x, convolutions.two_row_kernel(weight), None, padding)
-    close(actual, F.conv2d(x, weight, padding=padding))
-
-
-def test_patches_go_through_a_linear_layer(rng):
-    window = pair(rng, 1, 5)
-    x, weight = torch.randn(2, 3, 2 * window[0], 3 * window[1]), torch.randn(4, 3, *window)
-    actual = convolutions.by_patches(x, weight.flatten(1), None, window)
-    close(actual, F.conv2d(x, weight, stride=window))
 
 
 def test_a_softmax_holds_on_large_and_infinite_logits(rng):
@@ -142,14 +116,6 @@ def test_a_pad_by_its_borders_is_exact(rng, mode):
     x, columns, rows = tensor(rng, least=5), pair(rng, 0, 4), pair(rng, 0, 4)
     actual = borders.by_borders(x, [(2, *rows), (3, *columns)], mode)
     assert torch.equal(actual, F.pad(x, (*columns, *rows), mode))
-
-
-def test_a_fractional_scale_is_a_whole_one_of_a_padded_image(rng):
-    x, factors = tensor(rng, least=4, most=11), [Fraction(*pair(rng, 2, 8)) for _ in "hw"]
-    expected = F.interpolate(x, scale_factor=list(map(float, factors)), mode="bilinear")
-    sizes = zip(factors, x.shape[2:], expected.shape[2:], strict=True)
-    factors = [Fraction(1) if old == new else factor for factor, old, new in sizes]
-    close(bilinear.by_whole_sizes(x, factors, expected.shape[2:]), expected)
 
 
 def test_a_resize_by_whole_factors_is_a_convolution_for_each_new_row(rng):

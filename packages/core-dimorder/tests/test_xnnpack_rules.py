@@ -28,10 +28,6 @@ attend = F.scaled_dot_product_attention
 upsample = partial(F.interpolate, scale_factor=2)
 
 
-def shuffle(x):
-    return x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-
-
 def blur(x):
     bell = torch.arange(-1.0, 2).square().neg().softmax(0)
     return F.conv2d(x, bell.outer(bell).expand(4, 1, 3, 3).to(x), groups=4)
@@ -55,12 +51,6 @@ def widened(layer, channels=16):
     return nn.Sequential(nn.Conv2d(4, channels, 1), layer, nn.Conv2d(channels, 4, 1))
 
 
-def branches(wide, narrow, norm, x):
-    total = 0 + norm(x)
-    total += wide(x)
-    return total - 0.5 * narrow(x)
-
-
 torch.manual_seed(0)
 # Each case takes 4 channels from a convolution, and gives 4 to another. Its rule comes first.
 CASES = {
@@ -75,13 +65,8 @@ CASES = {
     "select": Calls(lambda x: x.unflatten(3, (2, 4))[:, :, :, -1]),
     "unit-axes": Calls(lambda x: x.unsqueeze(1).tanh().squeeze(1)),
     "idle": Calls(lambda x: x.expand(-1, 4, 6, 8)),
-    "fold-permutation": Calls(shuffle),
     "fold-constants": Calls(blur),
-    "broadcast-in-nhwc": widened(Calls(lambda x: x.tanh() * 0.1), 8),
     "upsampling": Calls(lambda x: F.max_pool2d(upsample(x), 3, 1)),
-    "fold-upsampling": nn.Sequential(
-        nn.Upsample(scale_factor=2), nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect")
-    ),
     "attention": Calls(lambda x: attend(x, x, x)),
     "attention with a constant mask": Calls(causal),
     "matmul": Calls(lambda x: x @ x.mT),
@@ -100,7 +85,6 @@ CASES = {
     "depth-multiplier": nn.Sequential(
         nn.Conv2d(4, 16, 1), nn.Conv2d(16, 48, 3, 1, 2, 2, groups=16), nn.Conv2d(48, 4, 1)
     ),
-    "narrow-convolution": nn.Conv2d(4, 4, 7, padding=3),
     "reduction of an image": Calls(lambda x: x.mean((2, 3)).view(-1, 4, 1, 1)),
     "layer-norm over channels": widened(Calls(channel_norm, nn.LayerNorm(8)), 8),
     "instance-norm": widened(nn.InstanceNorm2d(16, affine=True)),
@@ -114,12 +98,7 @@ CASES = {
     "broadcast": widened(
         Calls(lambda x: F.normalize(x.flatten(2), dim=2).unflatten(2, (6, 8))), 32
     ),
-    "merge-branches": Calls(branches, nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1), norm(4)),
-    "fold-upsampling to fewer channels": nn.Sequential(
-        nn.Conv2d(4, 32, 1), nn.Upsample(None, 2), nn.Conv2d(32, 16, 3), nn.Conv2d(16, 4, 1)
-    ),
     "upsampling of 6 to 7": widened(nn.Upsample(7), 64),
-    "fractional-scale": nn.Upsample(scale_factor=(1.25, 1.5), mode="bilinear"),
 }
 X = torch.randn(1, 3, 6, 8)
 # With dynamic sizes, the CPU works out a shape and reshapes. A pixel shuffle also copies once.
@@ -200,9 +179,8 @@ def test_channels_last_is_kept_by_our_entry_point():
 @pytest.mark.parametrize(
     "name",
     [
-        *("pad reflect at any size", "pad circular", "split of few channels", "fold-permutation"),
-        *("softmax at any size", "fold-upsampling to fewer channels"),
-        *("group-norm", "large-depthwise", "dynamic-resize"),
+        *("pad reflect at any size", "pad circular", "split of few channels"),
+        *("softmax at any size", "group-norm", "large-depthwise", "dynamic-resize"),
     ],
 )
 @pytest.mark.sample(3)
@@ -250,36 +228,13 @@ def test_a_slice_stays_on_the_cpu_if_a_size_has_no_bound():
     assert [f.kind for f in findings if "needs static sizes" in f.reason] == ["refused"]
 
 
-@pytest.mark.parametrize(
-    ("layer", "rule"),
-    [
-        (nn.Conv2d(16, 2, 3, padding=1), "narrow-convolution"),
-        (nn.InstanceNorm2d(16), "instance-norm"),
-    ],
-)
-def test_a_form_that_loses_on_arm_is_only_for_x86(layer, rule):
-    program = export(nn.Sequential(nn.Conv2d(3, 16, 1), layer), torch.randn(1, 3, 40, 40))
+def test_a_form_that_loses_on_arm_is_only_for_x86():
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.InstanceNorm2d(16))
+    program = export(model, torch.randn(1, 3, 40, 40))
     assert not rewrites(XnnpackPartitioner().rewrite(program)[1])
-    assert rewrites(XnnpackPartitioner(cpu="x86").rewrite(program)[1]) == {rule}
+    assert rewrites(XnnpackPartitioner(cpu="x86").rewrite(program)[1]) == {"instance-norm"}
     with pytest.raises(ValueError, match="cpu is one of 'arm', 'arm-neon', 'x86'"):
         XnnpackPartitioner(cpu="m4")
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda a, b, x: a(x) * b(x),
-        lambda a, b, x: a(x) + b(x.tanh()),
-        lambda a, b, x: (y := a(x)) + b(x).tanh() + y.tanh(),
-        lambda a, b, x: a(x) + torch.arange(8.0),
-        lambda a, b, x: a(x) + 1.5 * 2**23 - 1.5 * 2**23,
-        lambda a, b, x: (y := x.tanh()).add_(a(y)) * y,
-    ],
-    ids=["product", "two inputs", "second reader", "by pixel", "rounding", "written"],
-)
-def test_branches_that_are_not_one_convolution_stay_apart(function):
-    model = Calls(function, nn.Conv2d(3, 3, 3, padding=1), nn.Conv2d(3, 3, 1))
-    assert "merge-branches" not in rewrites(rewrite(model, X)[1])
 
 
 @pytest.mark.parametrize("size", [(256, 256), (2, 16384)])
@@ -335,7 +290,6 @@ def written_view(x):
         (nn.Sequential(nn.Conv2d(3, 8, 1), nn.InstanceNorm2d(8)), "below 16 channels"),
         (nn.Conv2d(3, 3, 6, groups=3), "so few channels"),
         (Calls(convolve_with_itself), "constant weights"),
-        (nn.Conv2d(3, 3, (8, 9), padding=4), "odd number of rows"),
         (Calls(lambda x: F.pad(x, (9, 0, 0, 0), "replicate")), "a border of over 8 rows"),
     ],
 )
@@ -356,18 +310,6 @@ def test_an_ordinary_model_is_left_as_it_is():
 def test_the_bodies_of_control_flow_are_left_since_they_stay_on_the_cpu():
     model = Calls(lambda x: torch.cond(x.sum() > 0, lambda: (x + 1).roll(1, 3), lambda: x.sin()))
     assert rewrite(model, X)[1] == []
-
-
-def test_an_upsampling_with_two_readers_is_not_folded():
-    model = Calls(lambda conv, x: conv(up := upsample(conv(x))) * up, nn.Conv2d(3, 3, 3, padding=1))
-    assert rewrites(rewrite(model, X)[1]) == {"upsampling"}
-
-
-def test_an_image_is_cut_into_patches_for_a_linear_layer():
-    model, x = nn.Conv2d(3, 8, 8, 8), torch.randn(2, 3, 16, 16)
-    pte = lower(model, x, dynamic_shapes=[{0: Dim("batch", max=4)}])
-    assert (rewrites(pte.findings), pte.kernels, pte.delegates) == ({"patch-embedding"}, [], 1)
-    assert error(pte.load(), model, x) < 1e-5
 
 
 @pytest.mark.sample(1, per="name")

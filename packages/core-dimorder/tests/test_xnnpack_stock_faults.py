@@ -27,12 +27,12 @@ from core_dimorder.xnnpack import XNNPACKQuantizer
 X = torch.randn(1, 3, 6, 8, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize(("factor", "kernels"), [(1.5, []), (1.37, ["upsample_bilinear2d"])])
-def test_a_scale_factor_that_gives_no_whole_size_is_kept(factor, kernels):
+@pytest.mark.parametrize("factor", [1.5, 1.37])
+def test_a_scale_factor_that_gives_no_whole_size_is_kept(factor):
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Upsample(scale_factor=factor, mode="bilinear"))
     x = torch.randn(1, 3, 7, 9)
     pte = lower(model, x)
-    assert pte.kernels == kernels
+    assert pte.kernels == ["upsample_bilinear2d"]
     assert error(pte.load(), model, x) < 1e-5
     note_if_stock_works(model, x, target="xnnpack")
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from coreml_lowering import IOS18, assert_delegated, export, lower_on_stock, stock_fails
+from coreml_lowering import IOS18, assert_delegated, export, lower, lower_on_stock, stock_fails
 
 from core_dimorder import apply_rules
 from core_dimorder.graph import arguments, rank
@@ -81,3 +81,15 @@ def test_a_view_that_is_written_to_is_left_alone():
 def test_long_windows_take_few_operators():
     lowered = assert_delegated(lambda x: x.unfold(1, 200, 1), torch.randn(1, 256))
     assert len(lowered.mil_operators) < 32
+
+
+def test_a_scale_factor_that_gives_no_whole_size_stays_on_the_cpu():
+    def model(x):
+        return F.interpolate(x + 1, scale_factor=1.5, mode="bilinear")
+
+    x = torch.randn(1, 2, 5, 7)
+    assert stock_fails(model, x)
+    with pytest.warns(UserWarning, match="no whole size"):
+        lowered = lower(export(model, x))
+    assert lowered.on_cpu == ["upsample_bilinear2d"]
+    lowered.assert_matches(model, x, tolerance=2e-3)

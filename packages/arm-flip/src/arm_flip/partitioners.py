@@ -3,7 +3,6 @@
 import copy
 import math
 import numbers
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -22,13 +21,11 @@ from arm_flip.activations import KEPT, needed_qparams
 from arm_flip.defaults import spell_out_defaults
 from arm_flip.passes import install, require_places
 from arm_flip.rules import RULES
-from arm_flip.rules.shuffles import priced_folding
 from arm_flip.support import Rejections, Support, is_conv3d, why_on_cpu, why_wrong
 from arm_flip.target import MAX_SRAM_GROWTH, Target
 from arm_flip.tosa.marks import claim, leave_mark
-from core_dimorder import Context, Finding, Rule, RulePartitioner, require_hooks
-from core_dimorder.graph import all_nodes, operator_of
-from core_dimorder.movement import is_flip
+from core_dimorder import Context, Finding, RulePartitioner, require_hooks
+from core_dimorder.graph import all_nodes, is_flip, operator_of
 
 # On a program's output node, where it survives `to_edge`: delegate no more than stock would.
 _TAKES_NO_MORE = "arm_flip.takes_no_more"
@@ -62,25 +59,17 @@ class TOSAPartitioner(RulePartitioner, SupportHook):
         return Target.of(self.compile_spec, self.max_sram_growth)
 
     def rewrite(self, program: ExportedProgram) -> tuple[ExportedProgram, list[Finding]]:
-        rewritten, findings = self._apply(self.rules, program)
-        if self._target.vela_flags and (folding := priced_folding(rewritten, self._target)):
-            rewritten, later = self._apply((*self.rules, folding), rewritten)
-            findings = [finding for finding in findings if finding.kind != "refused"] + later
+        rewritten, findings = self.apply(program, self.rules, self._target)
         self._spare = self.spare_bytes(rewritten)
         if not self._may_break_the_scratch_limit(rewritten, findings) or self._lowers(rewritten):
             return rewritten, findings
         users_own = self.rules[: len(self.rules) - len(self.RULES)]
-        rewritten, findings = self._apply(users_own, program)
+        rewritten, findings = self.apply(program, users_own, self._target)
         output = rewritten.graph.output_node()
         output.meta["custom"] = {**output.meta.get("custom", {}), _TAKES_NO_MORE: True}
         reason = "delegated as on stock: with arm-flip's rules it does not fit max_scratch_size"
         refusal = Finding.at(output, rule="memory-limit", kind="refused", reason=reason)
         return rewritten, [*findings, refusal]
-
-    def _apply(
-        self, rules: Iterable[Rule[Target]], program: ExportedProgram
-    ) -> tuple[ExportedProgram, list[Finding]]:
-        return self.apply(program, rules, self._target)
 
     def _may_break_the_scratch_limit(
         self, program: ExportedProgram, findings: list[Finding]
@@ -172,4 +161,4 @@ class _Trial(EthosUPartitioner):
 
     def rewrite(self, program: ExportedProgram) -> tuple[ExportedProgram, list[Finding]]:
         self._spare = self.spare_bytes(program)
-        return self._apply((), program)
+        return self.apply(program, ())

@@ -1,6 +1,5 @@
 """What we delegate beyond stock, and what we keep on the CPU because it would be wrong."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -24,15 +23,15 @@ from core_dimorder import Context
 from core_dimorder.graph import (
     arguments,
     dtype,
+    has_fractional_scale,
     is_convolution,
+    is_flip,
     is_static,
     is_tensor,
-    operand,
     operator_of,
     rank,
     shape,
 )
-from core_dimorder.movement import is_flip
 
 aten = torch.ops.aten
 
@@ -102,14 +101,8 @@ def why_wrong(node: Node, target: Target) -> str | None:
     if is_move and target.would_round(dtype(node)):
         beside_a_flip = any(map(is_flip, (*node.all_input_nodes, *node.users)))
         return "it would round the integers of a flip" if beside_a_flip else None
-    if operator_of(node) is aten.upsample_bilinear2d.vec and is_static(node):
-        given = arguments(node)
-        axes = zip(given["scale_factors"] or (), shape(operand(node))[2:], shape(node)[2:])  # noqa: B905
-        is_whole = all(math.isclose(scale * old, new, rel_tol=1e-6) for scale, old, new in axes)
-        if not is_whole and not given["align_corners"]:
-            return (
-                "its scale_factor gives no whole size, so Arm's backend would sample other points"
-            )
+    if has_fractional_scale(node):
+        return "its scale_factor gives no whole size, so Arm's backend would sample other points"
     return None
 
 

@@ -30,12 +30,12 @@ quantized = torch.ops.quantized_decomposed
 _aten = torch.ops.aten
 
 ASSERT_METADATA = _aten._assert_tensor_metadata.default
+CORE_SOFTMAX, NEAREST_EXACT = _aten._softmax.default, _aten._upsample_nearest_exact2d.vec
 PAD_ENUM, PAD_CIRCULAR = _aten._pad_enum.default, _aten._pad_circular.default
 REGIONS = (wrap_with_autocast, wrap_with_set_grad_enabled)
 COND = torch.ops.higher_order.cond
 # Reshapes that share their operand's memory.
 HIDDEN_VIEWS = (_aten._unsafe_view.default, _aten._reshape_alias.default)
-TO_COPY = edge.aten._to_copy.default
 SOFTMAX = edge.aten._softmax.default
 EDGE_BATCH_NORM = edge.aten._native_batch_norm_legit_no_training.default
 EDGE_DEQUANTIZE = edge.quantized_decomposed.dequantize_per_tensor.default

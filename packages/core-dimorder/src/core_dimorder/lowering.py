@@ -20,9 +20,10 @@ from core_dimorder.layout.contiguous import make_contiguous
 from core_dimorder.layout.eager import eager_outputs
 from core_dimorder.layout.handover import Handover
 from core_dimorder.layout.notices import changes_from_eager, changes_from_stock
-from core_dimorder.layout.xnnpack_faults import read_on_each_run
+from core_dimorder.layout.xnnpack_faults import UNSHARE, read_on_each_run
 from core_dimorder.manager import LayoutProgramManager, Method
 from core_dimorder.rules.bases import FIRST_BACKEND, backend_id, introduce_methods
+from core_dimorder.rules.driver import apply_rules
 from core_dimorder.rules.functional import with_declared_views
 from core_dimorder.versions import require_hooks
 
@@ -68,7 +69,7 @@ def to_edge_transform_and_lower(
     # 1. Record each method's layouts.
     written = set[str]().union(*map(written_buffers, exported.values()))
     shared = shared_buffers(exported.values())
-    outputs, steps, contiguous, everyone = {}, {}, {}, []
+    outputs, steps, contiguous, mends, everyone = {}, {}, {}, {}, []
     for name, program in exported.items():
         outputs[name] = eager_outputs(program)
         boundary = Boundary.of(program, outputs[name])
@@ -82,6 +83,8 @@ def to_edge_transform_and_lower(
             contiguous[name].graph_module.meta[FIRST_BACKEND] = backend_id(given[0])
         if XNNPACK in map(backend_id, given):
             read_on_each_run(contiguous[name], written)
+        if given and steps[name].handover.partitioners[0].needs_gate:
+            contiguous[name], mends[name] = apply_rules(contiguous[name], UNSHARE)
 
     # 2. Stock lowers the contiguous model. On the way, each method is handed to its backends.
     introduce_methods(everyone, contiguous.values())
@@ -107,7 +110,8 @@ def to_edge_transform_and_lower(
         changes = changes_from_stock(name, program, steps[name].in_edge, result)
         for change in changes:
             warnings.warn(str(change), stacklevel=2)
-        manager._report(name, changes_from_eager(name, program, outputs[name], result) + changes)
+        notices = changes_from_eager(name, program, outputs[name], result) + changes
+        manager._report(name, notices + mends.get(name, []))
     return manager
 
 

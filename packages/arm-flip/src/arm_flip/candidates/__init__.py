@@ -1,1 +1,1 @@
-"""The ways to lower a flip, a border, a transpose and a 3-D convolution, bit for bit alike."""
+"""The ways to lower a flip, a pad, a transpose, a sum and a 3-D convolution, bit for bit alike."""

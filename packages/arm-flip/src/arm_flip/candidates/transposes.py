@@ -2,11 +2,9 @@
 
 conv -> pixel shuffle     becomes   a convolution for each row of a block, written into one concat
 pixel unshuffle -> conv   becomes   one convolution with a taller kernel and a stride
-linear -> slices q, k, v  becomes   three layers
 """
 
 import functools
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import cast
@@ -144,41 +142,3 @@ def _read_in_place(layer: Layer, goal: Rearrangement, x: Value) -> Value | None:
         dilations,
     )
     return layer.after(layer.head.but(args=args)).result
-
-
-def split_matches(network: Network, planner: Planner) -> Iterator[Match]:
-    """Layers whose channels are only ever sliced apart, and that after a reshape or a permute."""
-    for head in network.values:
-        if not (layer := _dense(Layer.starting_at(head, network))):
-            continue
-        between = {layer.result, *plans.rearrangements_of([layer.result], network)}
-        slices = {user for value in between for user in network.users[value]} - between
-        if not 0 < len(slices) <= MAX_PARTS or any(each.op != "SLICE" for each in slices):
-            continue
-        values = frozenset((*layer.steps, *between, *slices))
-        if slices.issuperset(network.leaving(values)):
-            ordered = network.sorted(slices)
-            candidates = functools.partial(_split, layer, ordered, planner)
-            yield Match("transpose", ordered[0], values, candidates)
-
-
-def _split(layer: Layer, slices: list[Value], planner: Planner) -> Iterator[Candidate]:
-    total, parts = layer.result.shape[3], {}
-    for each in slices:
-        whole = each.operands[0]
-        source, goal, _ = trace_back(whole)
-        cut = [axis for axis, size in enumerate(each.shape) if size != whole.shape[axis]]
-        axes = goal.axes(whole.shape)
-        if source is not layer.result or not axes or len(cut) != 1 or len(axes[cut[0]]) != 1:
-            return
-        (size, stride), length = axes[cut[0]][0], each.shape[cut[0]]
-        if total % (size * stride):  # The slice leaves out pixels, not channels.
-            return
-        start = each.starts[cut[0]]
-        channels = torch.arange(total).reshape(-1, size, stride).narrow(1, start, length)
-        factors = sorted(itertools.chain(*axes), key=lambda factor: -factor[1])
-        sizes = [length if factor == (size, stride) else factor[0] for factor in factors]
-        rest = Rearrangement.of(sizes, map(factors.index, itertools.chain(*axes)))
-        part = layer.with_outputs(channels.flatten()).result
-        parts[each] = rearrange(part, rest, each.shape, planner.plan(rest, each.dtype))
-    yield Candidate("each slice is computed by a layer of its own", parts)

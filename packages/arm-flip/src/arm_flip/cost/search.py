@@ -12,15 +12,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from arm_flip.candidates.arithmetic import constant_matches, rescale_matches
-from arm_flip.candidates.borders import border_matches, copy_matches
 from arm_flip.candidates.conv3d import conv3d_matches
+from arm_flip.candidates.copies import copy_matches
 from arm_flip.candidates.frames import crop_matches, packing_matches
 from arm_flip.candidates.layouts import layout_matches
 from arm_flip.candidates.matches import Candidate, Excerpt, Match
 from arm_flip.candidates.plans import Planner
 from arm_flip.candidates.regions import ANY_LAYOUT, MOVES
 from arm_flip.candidates.sums import sum_matches
-from arm_flip.candidates.transposes import split_matches, transpose_matches
+from arm_flip.candidates.transposes import transpose_matches
 from arm_flip.cost.model import CostModel
 from arm_flip.cost.vela import Cost
 from arm_flip.tosa.ir import CONSTANT, INPUT, Network, Value, in_order, substitute
@@ -32,7 +32,6 @@ Stage = Callable[[Network, Planner], Iterable[Match]]
 _LAYOUTS = [partial(layout_matches, operators=each) for each in (ANY_LAYOUT, MOVES, {"FLIP"})]
 _STAGES: list[Stage] = [*_LAYOUTS, transpose_matches]
 ETHOS_U_STAGES: list[Stage] = [
-    split_matches,
     *_LAYOUTS,
     sum_matches,
     constant_matches,
@@ -41,7 +40,6 @@ ETHOS_U_STAGES: list[Stage] = [
     packing_matches,
     conv3d_matches,
     transpose_matches,
-    border_matches,
     copy_matches,
 ]
 

@@ -7,6 +7,7 @@ accelerator. An estimate for a few operators takes a millisecond or two.
 import argparse
 import contextlib
 import functools
+import inspect
 import io
 import math
 import os
@@ -19,15 +20,7 @@ from typing import IO, Any, NamedTuple, cast
 
 from ethosu.vela import architecture_features
 from ethosu.vela.tensor import MemArea, TensorPurpose
-
-# Vela's command-line switches that turn a feature of its scheduler off.
-_FEATURES = {
-    "--disable-chaining": "Grouping",
-    "--disable-fwd": "FWD",
-    "--disable-cascading": "Cascading",
-    "--disable-buffering": "WeightBuffering",
-    "--disable-ifm-reuse": "ReuseIFM",
-}
+from ethosu.vela.vela import get_compiler_config
 
 
 @dataclass(frozen=True)
@@ -101,7 +94,7 @@ def _configure(flags: tuple[str, ...]) -> _Settings:
     parser.add_argument("--system-config")
     parser.add_argument("--memory-mode")
     parser.add_argument("--arena-cache-size", type=int)
-    parser.add_argument("--optimise", default="Performance")
+    parser.add_argument("--optimise", dest="optimize", default="Performance")
     parser.add_argument("--tensor-allocator", default="HillClimb")
     parser.add_argument("--cpu-tensor-alignment", default="16")
     parser.add_argument("--cop-format", default="COP1")
@@ -125,24 +118,17 @@ def _configure(flags: tuple[str, ...]) -> _Settings:
         f"memory_mode_name={architecture.memory_mode}",
         *(path.read_text(encoding="utf-8") for path in given.config),
     ]
-    options = [
-        "[compiler]",
-        "output_format=Raw",
-        f"cop_format={given.cop_format}",
-        "[scheduler]",
-        f"optimize={given.optimise}",
-        f"arena_size_limit={architecture.arena_cache_size}",
-        "disable_feature=" + "|".join(name for flag, name in _FEATURES.items() if flag in others),
-        f"separate_io_regions={str('--separate-io-regions' in others).lower()}",
-        f"cpu_tensor_alignment={given.cpu_tensor_alignment}",
-        f"tensor_allocator={given.tensor_allocator}",
-    ]
+    known = dict(vars(given), arena_cache_size=architecture.arena_cache_size, output_format="raw")
+    options = {
+        name: known.get(name, f"--{name.replace('_', '-')}" in others)
+        for name in inspect.signature(get_compiler_config).parameters
+    }
     family = given.accelerator_config.split("-")[1]
     weights = architecture.tensor_storage_mem_area[TensorPurpose.Weights]
     return _Settings(
         f"Ethos{family.upper()}",
         "\n".join(system),
-        "\n".join(options) + "\n",
+        get_compiler_config(**options),
         has_weights_on_chip=weights == MemArea.OnChipFlash,
     )
 

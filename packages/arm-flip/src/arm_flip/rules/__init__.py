@@ -4,20 +4,18 @@ from typing import Any
 
 import torch
 
-from arm_flip.rules.batch_norms import norm_as_convolution
 from arm_flip.rules.boundaries import concat_in_one_scale, narrow_last, widen_first
-from arm_flip.rules.convolutions import FRONT_END, without_groups
+from arm_flip.rules.convolutions import FRONT_END, lone_norm, without_groups
 from arm_flip.rules.fold_constants import (
     FOLD_CONSTANTS,
     FOLD_FIXED_CONSTANTS,
     FOLD_QUANTIZED_CONSTANTS,
 )
-from arm_flip.rules.fold_flips import CANCEL, FOLD, FOLD_INTO_FLATTENED
+from arm_flip.rules.fold_flips import CANCEL, FOLD
 from arm_flip.rules.heads import argmax_of_integers, mask_as_numbers
 from arm_flip.rules.instance_norm import norm_in_16_bits
 from arm_flip.rules.pooling import dilated_pool
 from arm_flip.rules.resizes import resize_by_convolutions
-from arm_flip.rules.shuffles import fold_permutation
 from arm_flip.rules.spellings import SPELLINGS
 from arm_flip.target import Target
 from core_dimorder import Rule, optional
@@ -30,8 +28,6 @@ RULES: tuple[Rule[Target], ...] = optional(
     drop_monotonic,
     *SPELLINGS,
     FOLD,
-    FOLD_INTO_FLATTENED,
-    fold_permutation,
     norm_in_16_bits,
     resize_by_convolutions,
     dilated_pool,
@@ -51,6 +47,4 @@ RULES_BEFORE_QUANTIZATION: tuple[Rule[Target], ...] = optional(
 def rules_after_training(config: Any) -> tuple[Rule[Target], ...]:
     """These change weights or remove observers, so only post-training quantization runs them."""
     is_per_channel = getattr(config.weight, "qscheme", None) == torch.per_channel_symmetric
-    return optional(
-        *FRONT_END, drop_monotonic, *[without_groups, norm_as_convolution] * is_per_channel
-    )
+    return optional(*FRONT_END, drop_monotonic, *[without_groups, lone_norm] * is_per_channel)

@@ -13,10 +13,10 @@ from torch.fx import Node
 
 from arm_flip.rules.boundaries import MAX_UNREAD_BYTES
 from arm_flip.target import Target
-from core_dimorder import Context, Rewrite, rule
-from core_dimorder.camera import Abilities, front_end_rules
-from core_dimorder.graph import DEQUANTIZE, arguments, operator_of, shape
-from core_dimorder.rewrites import Convolution
+from core_dimorder import Context, Rewrite, Rule, rule
+from core_dimorder.camera import Abilities, carry_turn, fold_front_end
+from core_dimorder.graph import DEQUANTIZE, arguments, is_static, operator_of, rank, shape
+from core_dimorder.rewrites import Convolution, norm_as_convolution
 
 
 def _takes(conv: Convolution) -> bool:
@@ -33,7 +33,10 @@ def _mix(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.conv2d(x.permute(0, 3, 1, 2), weight[..., None, None], bias).permute(0, 2, 3, 1)
 
 
-FRONT_END = front_end_rules(Abilities("int8", _widen, _mix, _takes, MAX_UNREAD_BYTES))
+FRONT_END = (
+    fold_front_end(Abilities("int8", _widen, _mix, _takes, MAX_UNREAD_BYTES)),
+    Rule("carry-turn", None, partial(carry_turn, _takes)),
+)
 
 
 @rule("grouped-deconv", torch.ops.aten.conv_transpose2d.input)
@@ -53,3 +56,9 @@ def without_groups(node: Node, context: Context[Target]) -> Rewrite | None:
     call = partial(operator_of(node), *(given | {"weight": dense, "groups": 1}).values())
     reason = "its groups are joined in one weight, which Arm's backend takes"
     return Rewrite(reason, {node: call}, is_needed=stock_fails)
+
+
+@rule("batch-norm", torch.ops.aten.batch_norm.default)
+def lone_norm(node: Node, context: Context[Target]) -> Rewrite | None:
+    """Arm's quantizer would make four elementwise operators of it, and round after each."""
+    return norm_as_convolution(node, context) if rank(node) == 4 and is_static(node) else None

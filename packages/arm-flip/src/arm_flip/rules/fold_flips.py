@@ -11,30 +11,63 @@ it goes: in another flip, in a reduction, or in constants, which are reversed he
 If it reaches an input, an output or an operator without that symmetry, the flip stays.
 """
 
-from functools import partial
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from functools import cache, partial
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.fx import Node
 
 from arm_flip.rules.spellings import flip
 from core_dimorder import Context, Replacement, Rewrite, Rule
-from core_dimorder.graph import is_static, moved_by, operand, shape
-from core_dimorder.movement import flipped_axes, is_flip
-from core_dimorder.reorder import MAX_COPIED_ELEMENTS, MIRROR, Axis, Order, Reordering, reordered
-
-FLIPS = {torch.ops.aten.flip.default}
+from core_dimorder.graph import flipped_axes, is_flip, moved_by, operand
+from core_dimorder.graph.axes import Axis, symmetries
 
 
-def _remaining_axes(node: Node, reordering: Reordering) -> list[int]:
-    """A flip keeps the axes that are reversed on both of its sides, or on neither."""
-    kept = reordering.values
-    return [a for a in flipped_axes(node) if ((node, a) in kept) == ((operand(node), a) in kept)]
+class _Reversal:
+    """All that is reversed with `start`: `values` for every user, and `constants` for one."""
+
+    def __init__(self, start: Axis, context: Context, dead_ends: Container[Axis]) -> None:
+        self.values = {start}
+        self.constants: dict[tuple[Node, Node], set[int]] = defaultdict(set)
+        pending = [start]
+        while pending and pending[-1] not in dead_ends:
+            value, _ = axis = pending[-1]
+            groups = {node: symmetries(node) for node in (value, *value.users)}
+            if not all(any(axis in each for each in its) for its in groups.values()):
+                break
+            pending.pop()
+            for node, its in groups.items():
+                for other in set().union(*(each for each in its if axis in each)) - self.values:
+                    if context.stored(other[0]) is not None:
+                        self.constants[node, other[0]].add(other[1])
+                    else:
+                        self.values.add(other)
+                        pending.append(other)
+        self.is_possible = not pending
+
+    def axes_left(self, node: Node) -> list[int]:
+        """A flip keeps the axes that are reversed on both of its sides, or on neither."""
+        kept, source = self.values, operand(node)
+        return [a for a in flipped_axes(node) if ((node, a) in kept) == ((source, a) in kept)]
 
 
-def _carry_out(node: Node, reordering: Reordering) -> Rewrite:
-    constants = reordering.constants()
-    near = {each for value, _ in reordering.values for each in (value, *value.users)}
-    remaining = {each: _remaining_axes(each, reordering) for each in sorted(filter(is_flip, near))}
+def _reversed(tensor: Any, axes: Iterable[int]) -> Tensor:
+    """A copy that is trainable if `tensor` is. torch has no flip kernel for 8-bit floats."""
+    bits = tensor.detach().view(torch.uint8) if tensor.element_size() == 1 else tensor.detach()
+    result: Tensor = bits.flip(list(axes)).view(tensor.dtype)
+    is_parameter = isinstance(tensor, nn.Parameter)
+    return nn.Parameter(result, tensor.requires_grad) if is_parameter else result
+
+
+def _carry_out(node: Node, reversal: _Reversal, context: Context) -> Rewrite:
+    version = cache(lambda constant, axes: _reversed(context.stored(constant), axes))
+    uses = sorted(reversal.constants.items())
+    constants = {use: version(use[1], frozenset(axes)) for use, axes in uses}
+    near = {each for value, _ in reversal.values for each in (value, *value.users)}
+    remaining = {each: reversal.axes_left(each) for each in sorted(filter(is_flip, near))}
     changed = {each: axes for each, axes in remaining.items() if axes != flipped_axes(each)}
     replacements: dict[Node, Replacement] = {}
     for each, axes in changed.items():
@@ -57,47 +90,28 @@ def _carry_out(node: Node, reordering: Reordering) -> Rewrite:
     return Rewrite(reason, replacements, constants, origin=node)
 
 
-def _check_fold(node: Node, context: Context, *, into_constants: bool) -> Rewrite | None:
-    source = operand(node)
-    if (value := context.stored(source)) is not None:
-        if not into_constants or (len(source.users) > 1 and value.numel() > MAX_COPIED_ELEMENTS):
+def _check(node: Node, context: Context, *, into_constants: bool) -> Rewrite | None:
+    if (value := context.stored(source := operand(node))) is not None:
+        if not into_constants:
             return None
-        flipped = reordered(value, dict.fromkeys(flipped_axes(node), MIRROR))
+        flipped = _reversed(value, flipped_axes(node))
         return Rewrite("removed: its constant is stored reversed", {node: flipped})
-    # A reversal is the same from wherever it starts, so what was of no use once is not retried.
-    useless: dict[Axis, Reordering] = context.memo.setdefault((_check_fold, into_constants), {})
+
+    # A reversal is the same from wherever it starts, so each is worked out once in a sweep.
+    dead_ends, useless = context.memo.setdefault((_check, into_constants), (set(), {}))
     for axis in flipped_axes(node):
         for start in ((node, axis), (source, axis)):
-            known = useless.get(start)
-            if known and axis in _remaining_axes(node, known):
+            if start in useless and axis in useless[start].axes_left(node):
                 continue
-            reordering = Reordering(context, ("fold-flip", into_constants))
-            if not reordering.spread(start, MIRROR):
-                continue
-            if reordering.copies_too_much() if into_constants else reordering.changes_constants:
-                reordering.give_up()
-            elif axis in _remaining_axes(node, reordering):
-                useless |= dict.fromkeys(reordering.values, reordering)
+            reversal = _Reversal(start, context, dead_ends)
+            if not reversal.is_possible or (reversal.constants and not into_constants):
+                dead_ends |= reversal.values
+            elif axis in reversal.axes_left(node):
+                useless |= dict.fromkeys(reversal.values, reversal)
             else:
-                return _carry_out(node, reordering)
+                return _carry_out(node, reversal, context)
     return None
 
 
-def _check_flattened(node: Node, context: Context) -> Rewrite | None:
-    """linear(flatten(flip(x))): the flip reverses only a part of the axis that the weight reads."""
-    for axis in flipped_axes(node) if is_static(node) else ():
-
-        def ends(user: Node, at: Axis, order: Order, start: Axis = (node, axis)) -> bool:
-            return user is node and at == start
-
-        reordering, order = Reordering(context, "fold-flattened-flip"), range(shape(node)[axis])
-        found = reordering.spread((node, axis), tuple(reversed(order)), ends)
-        if found and not reordering.copies_too_much():
-            return _carry_out(node, reordering)
-        reordering.give_up()
-    return None
-
-
-FOLD = Rule("fold-flip", FLIPS, partial(_check_fold, into_constants=True))
-CANCEL = Rule("fold-flip", FLIPS, partial(_check_fold, into_constants=False))
-FOLD_INTO_FLATTENED = Rule("fold-flattened-flip", FLIPS, _check_flattened)
+FOLD = Rule("fold-flip", [torch.ops.aten.flip.default], partial(_check, into_constants=True))
+CANCEL = Rule("fold-flip", FOLD.operators, partial(_check, into_constants=False))

@@ -9,8 +9,7 @@ from executorch.exir.pass_base import ExportPass
 from torch.fx import GraphModule, Node
 
 from core_dimorder import Finding
-from core_dimorder.graph import dtype, is_tensor, packet_of, reachable
-from core_dimorder.movement import is_flip
+from core_dimorder.graph import dtype, is_flip, is_tensor, packet_of, reachable
 
 aten = torch.ops.aten
 

@@ -19,9 +19,18 @@ from torch.fx import Node
 
 from arm_flip.target import Target, element_type
 from core_dimorder import Context, Rewrite, require, rule
-from core_dimorder.graph import Move, arguments, dtype, is_static, is_unit, moved_by, operand, shape
-from core_dimorder.movement import flipped_axes, roll
-from core_dimorder.reorder import SHUFFLES
+from core_dimorder.graph import (
+    Move,
+    arguments,
+    dtype,
+    flipped_axes,
+    is_static,
+    is_unit,
+    moved_by,
+    operand,
+    shape,
+)
+from core_dimorder.movement import roll
 
 aten = torch.ops.aten
 
@@ -98,7 +107,7 @@ def roll_as_slices(
     return _rewrite(node, move, "rewritten as slices and a concat, which every Arm target runs")
 
 
-@rule("channel-shuffle", *SHUFFLES)
+@rule("channel-shuffle", aten.channel_shuffle, aten.native_channel_shuffle)
 def channel_shuffle(node: Node, context: Context[Target], *, groups: int) -> Rewrite | None:
     if not is_static(node) or 0 in shape(node):
         return None

@@ -70,10 +70,9 @@ class Layer:
         before, after = padding[2 * axis - 2 : 2 * axis]
         return (taps - 1) * dilations[axis - 1] + 1, strides[axis - 1], before, after
 
-    def on(self, x: Value, padding: Sequence[int] | None = None) -> "Layer":
+    def on(self, x: Value) -> "Layer":
         """The same layer on another input, which may differ in all but its channels."""
-        _, weight, bias, strides, own_padding, dilations = self.head.args
-        padding = list(own_padding if padding is None else padding)
+        _, weight, bias, strides, padding, dilations = self.head.args
         shape = [*x.shape[:3], self.head.shape[3]]
         for axis in (1, 2):
             extent, stride, _, _ = self.reach(axis)

@@ -18,8 +18,7 @@ from torch.fx import GraphModule, Node
 
 from arm_flip._upstream import arm_passes, exir_ops
 from arm_flip.tosa.marks import mark_of
-from core_dimorder.graph import DEQUANTIZE, QUANTIZE
-from core_dimorder.movement import flipped_axes, is_flip
+from core_dimorder.graph import DEQUANTIZE, QUANTIZE, flipped_axes, is_flip
 
 _EDGE = exir_ops.edge.quantized_decomposed
 _QUANTIZE_FOR = {

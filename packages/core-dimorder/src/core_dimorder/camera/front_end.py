@@ -1,15 +1,13 @@
-"""The rules for what a model does to a frame before its first layer, and where they apply."""
+"""The rule for what a model does to a frame before its first layer, and where it applies."""
 
 import math
 from contextlib import suppress
-from functools import partial
 
 import torch
 from torch.fx import Node
 
 from core_dimorder.camera.folding import Abilities, Folding, commutes
 from core_dimorder.camera.frames import Frame
-from core_dimorder.camera.orientation import carry_turn
 from core_dimorder.camera.planes import sum_of_planes
 from core_dimorder.camera.probe import Probe
 from core_dimorder.camera.steps import (
@@ -38,7 +36,7 @@ from core_dimorder.graph import (
 from core_dimorder.graph.fake_tensors import example
 from core_dimorder.rewrites.finite import LAYERS
 from core_dimorder.rules.context import Context
-from core_dimorder.rules.rule import Rewrite, Rule, optional
+from core_dimorder.rules.rule import Rewrite, Rule
 
 # A smaller image is not taken for a frame.
 _MIN_SIDES = {torch.uint8: MAX_CHANNELS + 1, torch.float32: 16}
@@ -49,15 +47,14 @@ _OTHER_STEPS = (ValueError, RuntimeError, IndexError)
 _ABRUPT = ("round", "floor", "ceil", "trunc", "sign", "reciprocal", "log", "sqrt", "rsqrt", "pow")
 
 
-def front_end_rules(abilities: Abilities) -> tuple[Rule, ...]:
-    """The rules for a backend that has `abilities`. They go before its other rules."""
+def fold_front_end(abilities: Abilities) -> Rule:
+    """The rule for a backend that has `abilities`. It goes before its other rules."""
 
     def check(node: Node, context: Context) -> Rewrite | None:
         sources = (each for each in node.all_input_nodes if _is_source(each, node, context))
         return next(filter(None, (_rewrite(each, abilities, context) for each in sources)), None)
 
-    turns = Rule("carry-turn", None, partial(carry_turn, abilities.takes))
-    return optional(Rule("fold-front-end", None, check), turns)
+    return Rule("fold-front-end", None, check, is_optional=True)
 
 
 def _is_source(node: Node, reader: Node, context: Context) -> bool:

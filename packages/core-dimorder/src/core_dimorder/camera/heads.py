@@ -26,7 +26,7 @@ from core_dimorder.graph import (
     rank,
     reachable,
 )
-from core_dimorder.reorder.operator_axes import symmetries
+from core_dimorder.graph.axes import symmetries
 from core_dimorder.rewrites.finite import is_finite
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Replacement, Rewrite, Rule
@@ -44,9 +44,9 @@ def _final_reader(node: Node, axis: int | None) -> tuple[Node, int | None]:
         moves = only_moves(reader) or name_of(reader) == "upsample_nearest2d"
         if not moves or len(reader.all_input_nodes) != 1:
             return reader, axis
-        together = next((s for s in symmetries(reader, any_order=True) if (node, axis) in s), ())
+        together = next((s for s in symmetries(reader) if (node, axis) in s), set())
         axes = [its for value, its in together if value is reader]
-        node, axis = reader, axes[0] if len(axes) == 1 else None
+        node, axis = reader, axes[0] if len(axes) == 1 == len(together) - 1 else None
     return node, None
 
 

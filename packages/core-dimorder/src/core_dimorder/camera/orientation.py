@@ -19,7 +19,7 @@ from torch.fx import Node
 
 from core_dimorder.camera.steps import MAX_CHANNELS
 from core_dimorder.graph import arguments, is_static, name_of, operator_of, rank, shape
-from core_dimorder.reorder.operator_axes import is_permute, is_pointwise
+from core_dimorder.graph.axes import is_permute, is_pointwise
 from core_dimorder.rewrites.convolutions import Convolution
 from core_dimorder.rewrites.finite import is_finite
 from core_dimorder.rules.context import Context

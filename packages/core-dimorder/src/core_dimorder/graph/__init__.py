@@ -12,13 +12,14 @@ from core_dimorder.graph.fake_tensors import (
     static_size,
     tensor_of,
 )
-from core_dimorder.graph.moves import is_cast, only_moves
+from core_dimorder.graph.moves import flipped_axes, is_cast, is_flip, only_moves
 from core_dimorder.graph.operators import (
     CONVOLUTIONS,
     DEQUANTIZE,
     DEQUANTIZE_PER_CHANNEL,
     QUANTIZE,
     QUANTIZE_PER_CHANNEL,
+    has_fractional_scale,
     is_convolution,
     is_dequantize,
     is_quantize,
@@ -39,11 +40,14 @@ __all__ = [
     "all_nodes",
     "arguments",
     "dtype",
+    "flipped_axes",
     "graph_modules",
     "graph_outputs",
+    "has_fractional_scale",
     "is_cast",
     "is_convolution",
     "is_dequantize",
+    "is_flip",
     "is_quantize",
     "is_same",
     "is_static",

@@ -5,7 +5,8 @@ from operator import getitem
 import torch
 from torch.fx import Node
 
-from core_dimorder.graph.calls import operand, operator_of
+from core_dimorder.graph.calls import arguments, operand, operator_of
+from core_dimorder.graph.fake_tensors import rank
 from core_dimorder.graph.operators import name_of
 
 aten = torch.ops.aten
@@ -30,3 +31,12 @@ def only_moves(node: Node) -> bool:
 
 def is_cast(node: Node) -> bool:
     return name_of(node) in ("to", "_to_copy", "type_as")
+
+
+def is_flip(node: Node) -> bool:
+    return operator_of(node) is aten.flip.default
+
+
+def flipped_axes(flip: Node) -> list[int]:
+    """The axes that `flip` names, non-negative and ascending. A scalar has none."""
+    return sorted(dim % rank(flip) for dim in arguments(flip)["dims"]) if rank(flip) else []

@@ -6,7 +6,8 @@ import torch
 from torch.fx import Node
 
 from core_dimorder._upstream import quantized
-from core_dimorder.graph.calls import operator_of
+from core_dimorder.graph.calls import arguments, operator_of
+from core_dimorder.graph.fake_tensors import is_static, shape
 
 aten = torch.ops.aten
 
@@ -47,3 +48,12 @@ def is_quantize(node: Node) -> bool:
 def is_dequantize(node: Node) -> bool:
     """Whether `node` turns quantized integers into floats, by any scheme."""
     return name_of(node).startswith("dequantize")
+
+
+def has_fractional_scale(node: Node) -> bool:
+    """Whether a bilinear resize steps by a `scale_factor` that is not the ratio of its sizes."""
+    if operator_of(node) is not aten.upsample_bilinear2d.vec or not is_static(node):
+        return False
+    x, _, align_corners, factors = arguments(node).values()
+    axes = zip(shape(x)[2:], shape(node)[2:], factors or (), strict=False)
+    return not align_corners and any(abs(old * factor - new) > 1e-6 for old, new, factor in axes)

@@ -65,7 +65,7 @@ def moved_by(
 
     def on_integers(x: Any) -> Any:
         x = x if before else QUANTIZE(x, *held)
-        with each_step_quantized(held if stepwise else None):
+        with _EachStepQuantized(held) if stepwise else contextlib.nullcontext():
             x = move(x)
         if held == after:
             return x
@@ -76,12 +76,9 @@ def moved_by(
     return {users[0]: call, **dict.fromkeys(users[1:], users[0])} if after else {result: call}
 
 
-def each_step_quantized(qparams: QParams | None) -> contextlib.AbstractContextManager[Any]:
-    """Inside it, each step of a move dequantizes its operands and quantizes its result."""
-    return _EachStepQuantized(qparams) if qparams else contextlib.nullcontext()
-
-
 class _EachStepQuantized(TorchFunctionMode):
+    """Inside it, each step of a move dequantizes its operands and quantizes its result."""
+
     def __init__(self, qparams: QParams) -> None:
         super().__init__()
         self._qparams = qparams

@@ -27,7 +27,7 @@ from core_dimorder.findings import Finding
 from core_dimorder.graph import graph_outputs, operand, tensor_of
 from core_dimorder.graph.drafts import ProgramDraft
 from core_dimorder.graph.state import buffers_of
-from core_dimorder.layout import xnnpack_faults, xnnpack_gate
+from core_dimorder.layout import xnnpack_gate
 from core_dimorder.layout.backends import XNNPACK, backend
 from core_dimorder.layout.boundary import RULE, Boundary, user_inputs, user_outputs
 from core_dimorder.layout.kernels import QUANTIZATION
@@ -61,17 +61,8 @@ class Handover:
         absorbs = boundary.has_channels_last and transposes and not rejects_copies(program)
         has_xnnpack = any(each.backend_id == XNNPACK for each in self.partitioners)
         program = xnnpack_gate.bypass_clones(program) if has_xnnpack else program
-        is_at_risk = has_xnnpack and xnnpack_faults.mendable(program, program.graph.nodes)
-        if not (absorbs or is_at_risk):
-            return program
-        draft = ProgramDraft(first.partition_now(program), in_place=True)
-        # XNNPACK has the tagged nodes if it is first, and may get the others if it comes later.
-        for is_tagged, takers in ((True, [first]), (False, others)):
-            if any(each.backend_id == XNNPACK for each in takers):
-                share = [n for n in draft.root.graph.nodes if (TAG in n.meta) == is_tagged]
-                self._findings += xnnpack_faults.mend(draft, share)
-        program = draft.finish()
         if absorbs:
+            program = first.partition_now(program)
             absorption = _Absorption(first.backend_id, is_last=not others)
             self._findings += absorption.run(program, boundary)
         return program
@@ -99,30 +90,28 @@ class _Steered(Partitioner):  # type: ignore[misc]
         self.findings: list[Finding] = []
         is_stock = not isinstance(partitioner, RulePartitioner)
         has_configs = isinstance(partitioner, ConfigerationBasedPartitioner)
-        self._needs_gate = self.backend_id == XNNPACK and is_stock and has_configs
+        self.needs_gate = self.backend_id == XNNPACK and is_stock and has_configs
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> Any:
         return self.partitioner.transform_for_pre_decomposition(exported_program)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
         given = self.partitioner.ops_to_not_decompose(ep)
-        return xnnpack_gate.ops_to_not_decompose(given) if self._needs_gate else given
+        return xnnpack_gate.ops_to_not_decompose(given) if self.needs_gate else given
 
     def partition_now(self, program: ExportedProgram) -> Any:
-        result = self._ask(lift_constant_tensor_pass(ProgramDraft(program).finish()), is_early=True)
+        result = self._ask(lift_constant_tensor_pass(ProgramDraft(program).finish()))
         self._tags = result.partition_tags
         return result.tagged_exported_program
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         if self._tags is None:
-            return self._ask(exported_program, is_early=False)
+            return self._ask(exported_program)
         return PartitionResult(exported_program, self._tags)
 
-    def _ask(self, program: ExportedProgram, *, is_early: bool) -> PartitionResult:
-        if self._needs_gate:
-            result, self.findings = xnnpack_gate.partition(
-                self.partitioner, operator.call, program, will_mend=is_early
-            )
+    def _ask(self, program: ExportedProgram) -> PartitionResult:
+        if self.needs_gate:
+            result, self.findings = xnnpack_gate.partition(self.partitioner, operator.call, program)
             for finding in self.findings:
                 advice = "The rules that mend this run in core_dimorder.xnnpack.XnnpackPartitioner."
                 warnings.warn(f"{finding}\n{advice}", stacklevel=2)

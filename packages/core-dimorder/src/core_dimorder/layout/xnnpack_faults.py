@@ -1,4 +1,4 @@
-"""What XNNPACK gets wrong, and the mends that need no rule. `xnnpack_gate.py` refuses the rest."""
+"""What XNNPACK gets wrong. Two rules mend shared constants, and the gate refuses the rest."""
 
 from collections.abc import Collection
 
@@ -6,37 +6,21 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from core_dimorder._upstream import (
-    EDGE_DEQUANTIZE,
-    SOFTMAX,
-    TAG,
-    TO_COPY,
-    edge,
-    rejects_copies,
-    xnnpack_layout_operators,
-)
-from core_dimorder.findings import Finding
+from core_dimorder._upstream import EDGE_DEQUANTIZE, SOFTMAX, TAG, xnnpack_layout_operators
 from core_dimorder.graph import (
     CONVOLUTIONS,
     arguments,
     is_convolution,
     is_dequantize,
-    is_static,
     is_tensor,
     name_of,
     operand,
     operator_of,
     packet_of,
-    provenance,
     rank,
-    shape,
 )
-from core_dimorder.graph.drafts import ProgramDraft
 from core_dimorder.graph.restriding import insert_call
 from core_dimorder.graph.state import buffers_of
-from core_dimorder.layout.boundary import RULE
-from core_dimorder.layout.rewrite import insert_copy
-from core_dimorder.layout.strides import Layout
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite, Rule
 
@@ -65,54 +49,13 @@ def read_on_each_run(program: ExportedProgram, buffers: Collection[str]) -> None
             program.graph_module.recompile()
 
 
-def resize_factors(node: Node) -> list[float]:
-    """PyTorch copies an axis that keeps its size, whatever its factor."""
-    x, _, _, factors = arguments(node).values()
-    axes = zip(shape(x)[2:], shape(node)[2:], factors or (), strict=False)
-    return [1.0 if old == new else factor for old, new, factor in axes]
-
-
-def has_other_steps(node: Node) -> bool:
-    """Whether PyTorch steps through a resize by its `scale_factor`, and XNNPACK by its sizes."""
-    if operator_of(node) is not aten.upsample_bilinear2d.vec or not is_static(node):
-        return False
-    axes = zip(shape(operand(node))[2:], shape(node)[2:], resize_factors(node), strict=False)
-    is_off = any(abs(old * factor - new) > 1e-6 for old, new, factor in axes)
-    return is_off and not arguments(node)["align_corners"]
-
-
-def mendable(program: ExportedProgram, share: Collection[Node]) -> dict[Node, str]:
-    """The nodes among XNNPACK's `share` that `mend` would change, with what XNNPACK does wrong."""
+def wrong_among(program: ExportedProgram, share: Collection[Node]) -> dict[Node, str]:
+    """The nodes of XNNPACK's `share` that it gets wrong for their neighbours' sake, and how."""
     context = Context.of(program)
     sharers = (n for n in share if _unshare_weight(n, context) or _unshare_bias(n, context))
     found = dict.fromkeys(sharers, "would change a constant that it shares with another operator")
-    found |= {reader: _OVERTAKES for _, reader in _overtaken_readers(share)}
+    found |= dict.fromkeys(_overtaken_readers(share), _OVERTAKES)
     return found | dict.fromkeys(_exposed_softmaxes(share), _OVER_CHANNELS)
-
-
-def mend(draft: ProgramDraft, share: Collection[Node]) -> list[Finding]:
-    """Nodes that have no tag yet may all come to be in one partition."""
-    context, findings = Context(draft, None), []
-    for node in share:
-        for unshare in (_unshare_weight, _unshare_bias):
-            if rewrite := unshare(node, context):
-                (((reader, shared), value),) = rewrite.constants.items()
-                own = draft.store(value)
-                own.meta |= provenance(shared) | _tag_of(node)
-                reader.replace_input_with(shared, own)
-                reason = rewrite.reason
-                findings.append(Finding.at(node, rule=RULE, kind="rewritten", reason=reason))
-    for shared, reader in _overtaken_readers(share):
-        own = insert_call(reader, shared.target, operand(shared), *shared.args[1:], **shared.kwargs)
-        own.meta |= _tag_of(reader)
-        reader.replace_input_with(shared, own)
-        reason = f"given a dequantize of its own: XNNPACK {_OVERTAKES}"
-        findings.append(Finding.at(reader, rule=RULE, kind="rewritten", reason=reason))
-    for node in _exposed_softmaxes(share):
-        _shield(node, skips_dim_order=rejects_copies(draft.program))
-        reason = f"given a contiguous operand: XNNPACK {_OVER_CHANNELS}"
-        findings.append(Finding.at(node, rule=RULE, kind="rewritten", reason=reason))
-    return findings
 
 
 def _unshare_weight(node: Node, context: Context) -> Rewrite | None:
@@ -140,8 +83,10 @@ def _unshare_bias(node: Node, context: Context) -> Rewrite | None:
     return Rewrite(reason, {}, constants={(node, bias): value.detach().clone()}, is_needed=True)
 
 
-UNSHARE_WEIGHT = Rule("unshare-weight", _CONVOLUTIONS, _unshare_weight)
-UNSHARE_BIAS = Rule("unshare-bias", _LAYERS, _unshare_bias)
+UNSHARE = (
+    Rule("unshare-weight", _CONVOLUTIONS, _unshare_weight),
+    Rule("unshare-bias", _LAYERS, _unshare_bias),
+)
 
 
 def _forms(weight: Node, tag: object) -> set[object]:
@@ -159,8 +104,8 @@ def _forms(weight: Node, tag: object) -> set[object]:
     return found
 
 
-def _tag_of(node: Node) -> dict[str, object]:
-    return {TAG: node.meta[TAG]} if TAG in node.meta else {}
+def _tag_of(node: Node) -> object:
+    return node.meta.get(TAG)
 
 
 def _in_nhwc(share: Collection[Node]) -> set[Node]:
@@ -180,8 +125,8 @@ def _exposed_softmaxes(share: Collection[Node]) -> list[Node]:
     return [n for n in sorted(_in_nhwc(share)) if n.target == SOFTMAX and n.args[1] in (3, -1)]
 
 
-def _overtaken_readers(share: Collection[Node]) -> list[tuple[Node, Node]]:
-    """Each dequantize with a reader that would get it in another layout than it was built for.
+def _overtaken_readers(share: Collection[Node]) -> list[Node]:
+    """Each reader of a dequantize that would get it in another layout than it was built for.
 
     When one reader needs a transpose, XNNPACK gives that to all of them, the earlier ones too.
     """
@@ -193,25 +138,5 @@ def _overtaken_readers(share: Collection[Node]) -> list[tuple[Node, Node]]:
         if len(value.users) > len(inside):
             layouts.append(False)  # A delegate's results come last, and are in NCHW.
         if len(set(layouts)) > 1 and (value in in_nhwc) == layouts[0]:
-            found += [(value, user) for user in inside[: layouts.index(not layouts[0])]]
+            found += inside[: layouts.index(not layouts[0])]
     return found
-
-
-def _shield(softmax: Node, *, skips_dim_order: bool) -> None:
-    """Ahead of a reshape or a copy to contiguous, XNNPACK transposes back."""
-    source = operand(softmax)
-    sizes = [size if isinstance(size, int) else -1 for size in shape(source)]
-    if sizes.count(-1) <= 1:
-        shield = insert_call(softmax, edge.aten.view_copy.default, source, sizes)
-    elif is_dequantize(source):
-        reason = (
-            "cannot be lowered: XNNPACK would take it over the wrong axis here. "
-            "Flatten its operand to rank 3 in the model."
-        )
-        raise ValueError(str(Finding.at(softmax, rule=RULE, kind="refused", reason=reason)))
-    elif skips_dim_order:
-        shield = insert_call(softmax, TO_COPY, source, memory_format=torch.contiguous_format)
-    else:
-        shield = insert_copy(source, Layout.CONTIGUOUS, before=softmax)
-    shield.meta |= _tag_of(softmax)
-    softmax.replace_input_with(source, shield)

@@ -17,7 +17,15 @@ from core_dimorder._upstream import (
     xnnpack_quantizes_pads,
 )
 from core_dimorder.findings import Finding
-from core_dimorder.graph import arguments, is_dequantize, is_quantize, name_of, operand, operator_of
+from core_dimorder.graph import (
+    arguments,
+    has_fractional_scale,
+    is_dequantize,
+    is_quantize,
+    name_of,
+    operand,
+    operator_of,
+)
 from core_dimorder.graph.drafts import ProgramDraft
 from core_dimorder.layout import xnnpack_faults
 
@@ -27,20 +35,15 @@ aten = torch.ops.aten
 def ops_to_not_decompose(given: tuple[Any, Any]) -> tuple[Any, Callable[[Node], bool]]:
     """Stock's answer, less what the gate refuses. ExecuTorch insists that the rest is delegated."""
     operators, is_kept = given
-    return operators, lambda node: is_kept(node) and not xnnpack_faults.has_other_steps(node)
+    return operators, lambda node: is_kept(node) and not has_fractional_scale(node)
 
 
 def partition(
     partitioner: Any,
     place: Callable[[Any, ExportedProgram], PartitionResult],
     program: ExportedProgram,
-    *,
-    will_mend: bool = False,
 ) -> tuple[PartitionResult, list[Finding]]:
-    """`place(partitioner, program)`, again and again until it delegates nothing wrong.
-
-    `will_mend` leaves in the delegate what `xnnpack_faults.mend` can put right afterwards.
-    """
+    """`place(partitioner, program)`, again and again until it delegates nothing wrong."""
     refused: dict[Node, str] = {}
     configs = partitioner.target_partitioner_configs
     while True:
@@ -51,9 +54,7 @@ def partition(
         finally:
             partitioner.target_partitioner_configs = configs
         tagged = [node for node in program.graph.nodes if TAG in node.meta]
-        found = dict(_faults(tagged))
-        if not will_mend:
-            found |= xnnpack_faults.mendable(program, tagged)
+        found = dict(_faults(tagged)) | xnnpack_faults.wrong_among(program, tagged)
         if found.keys() <= refused.keys():
             break
         refused |= found
@@ -76,7 +77,7 @@ def _faults(tagged: list[Node]) -> Iterator[tuple[Node, str]]:
     """Each delegated node that is at fault, and why. A clone costs little, and gets no finding."""
     for node in tagged:
         given = arguments(node)
-        if xnnpack_faults.has_other_steps(node):
+        if has_fractional_scale(node):
             yield node, "would ignore its scale_factor"
         elif node.target == EDGE_BATCH_NORM and _is_grouped_and_transposed(operand(node)):
             yield node, "cannot fold it into a grouped transposed convolution"

@@ -1,6 +1,5 @@
 """Pads, rolls, flips and repeats as slices and concats, in plain torch. No rule lives here."""
 
-from core_dimorder.movement.flips import flipped_axes, is_flip
 from core_dimorder.movement.pads import MODES, Pad, Size, Toolbox, by_axis, by_slices, crop
 from core_dimorder.movement.slices import cut, roll
 from core_dimorder.movement.volumes import frames_under, lies_along_time, stacked_kernel
@@ -14,9 +13,7 @@ __all__ = [
     "by_slices",
     "crop",
     "cut",
-    "flipped_axes",
     "frames_under",
-    "is_flip",
     "lies_along_time",
     "roll",
     "stacked_kernel",

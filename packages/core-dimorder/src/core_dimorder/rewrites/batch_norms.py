@@ -59,15 +59,22 @@ def fold_repeated_norm(node: Node, context: Context, *, x: Node, training: bool)
     return _folded(node, x, context) if sum(len(n.users) for n in calls) > 1 else None
 
 
+def norm_as_convolution(node: Node, context: Context) -> Rewrite | None:
+    """A batch norm as a depthwise convolution of its own."""
+    if context.is_constant(node) or not (norm := scale_and_shift(node, context)):
+        return None
+    scale, shift = (each.to(dtype(node)) for each in norm)
+    kernel = scale.view(-1, *[1] * (rank(node) - 1))
+    call = partial(
+        getattr(torch, f"conv{rank(node) - 2}d"), operand(node), kernel, shift, groups=len(scale)
+    )
+    return Rewrite("rewritten as a depthwise convolution of its own", {node: call}, is_needed=True)
+
+
 @rule("fold-norm", torch.ops.aten.batch_norm.default)
 def keep_norm_apart(node: Node, context: Context, *, x: Node) -> Rewrite | None:
     """torchao folds a norm into a convolution even if others read that convolution too."""
-    if not is_convolution(x) or len(x.users) == 1 or not (norm := scale_and_shift(node, context)):
-        return None
-    scale, shift = (each.to(dtype(x)) for each in norm)
-    kernel = scale.view(-1, *[1] * (rank(x) - 1))
-    call = partial(getattr(torch, f"conv{rank(x) - 2}d"), x, kernel, shift, groups=len(scale))
-    return Rewrite("rewritten as a depthwise convolution of its own", {node: call}, is_needed=True)
+    return norm_as_convolution(node, context) if is_convolution(x) and len(x.users) > 1 else None
 
 
 def _is_transposed(node: Node) -> bool:

@@ -11,34 +11,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import getitem
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from core_dimorder._upstream import ASSERT_METADATA
-from core_dimorder.graph import dtype, is_static, is_tensor, operator_of, reachable, shape
+from core_dimorder.graph import dtype, is_static, is_tensor, operator_of, packet_of, reachable
 from core_dimorder.rules.budget import unused_after
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
 
 aten = torch.ops.aten
 
-# These read only the shape and dtype of the argument at this position.
-_SHAPE_READERS = {
-    aten.new_zeros.default: 0,
-    aten.new_ones.default: 0,
-    aten.new_full.default: 0,
-    aten.zeros_like.default: 0,
-    aten.ones_like.default: 0,
-    aten.full_like.default: 0,
-    aten.type_as.default: 1,
-    aten.to.other: 1,
-    aten.expand_as.default: 1,
-    aten.view_as.default: 1,
-    aten.reshape_as.default: 1,
-}
+# These read only the type of the argument at this position.
+_TYPE_READERS = {aten.new_zeros: 0, aten.new_ones: 0, aten.new_full: 0, aten.type_as: 1}
 
 
 def constant_folding(
@@ -58,8 +46,12 @@ class _Folding:
     leaves: Callable[[Node, Context], bool]
 
     def check(self, node: Node, context: Context) -> Rewrite | Refusal | None:
-        if node.target in _SHAPE_READERS and not context.is_constant(node):
-            return self._fold_shape_reader(node, context)
+        if packet_of(node) in _TYPE_READERS:
+            model: Any = node.args[_TYPE_READERS[packet_of(node)]]
+            if [each for each in node.all_input_nodes if not context.is_constant(each)] == [model]:
+                stand_in = {(node, model): torch.zeros((), dtype=dtype(model))}
+                is_apart = node.args.count(model) == 1 and not context.is_written(node)
+                return Rewrite("it reads only a type", {}, stand_in) if is_apart else None
         if not context.is_constant(node):
             reasons = [
                 context.why_variable(n) for n in node.all_input_nodes if not context.is_constant(n)
@@ -77,25 +69,6 @@ class _Folding:
         if reason := context.budget.why_not(growth):
             return Refusal(f"computed on every call: as a constant {reason}")
         return _store(node, context.constant(node))
-
-    def _fold_shape_reader(self, node: Node, context: Context) -> Rewrite | None:
-        model = node.args[_SHAPE_READERS[node.target]]  # type: ignore[index]
-        assert isinstance(model, Node)
-        others = [each for each in node.all_input_nodes if each is not model]
-        if node.args.count(model) > 1 or not (is_static(model) and _can_be_stored(node)):
-            return None
-        if context.budget.why_not(_nbytes(node)) or context.is_written(node):
-            return None
-        if not all(self._is_plain(each, context) for each in others):
-            return None
-        stand_in = torch.empty((), dtype=dtype(model)).expand(shape(model))
-        args, kwargs = map_arg(
-            (node.args, node.kwargs), lambda n: stand_in if n is model else context.constant(n)
-        )
-        return _store(node, operator_of(node)(*args, **kwargs))
-
-    def _is_plain(self, node: Node, context: Context) -> bool:
-        return self._may_read(node, context) and not _is_quantized(node)
 
     def _may_read(self, node: Node, context: Context) -> bool:
         """Whether `node` is a stored tensor that nobody needs to find again under its name."""
@@ -168,7 +141,7 @@ def _store(node: Node, value: Tensor | None) -> Rewrite:
 
 def _idle_readers_above(node: Node) -> list[Node]:
     """The assertions and unused results that would keep the folded subgraph alive."""
-    above = reachable([node], lambda n: () if n.target in _SHAPE_READERS else n.all_input_nodes)
+    above = reachable([node], lambda n: n.all_input_nodes)
     readers = (user for step in above for user in step.users)
     return [
         user for user in readers if user.target in (ASSERT_METADATA, getitem) and not user.users

@@ -50,10 +50,6 @@ class Convolution:
         geometry = _pair(stride), _pair(padding), _pair(dilation)
         return cls(x, kernel, offset, *geometry, groups, is_quantized)
 
-    @property
-    def is_plain(self) -> bool:
-        return self.stride == self.dilation == (1, 1) and self.groups == 1 and not self.is_quantized
-
     def call(self) -> partial[Tensor]:
         """The replacement that computes this convolution."""
         settings = self.stride, self.padding, self.dilation, self.groups

@@ -24,7 +24,7 @@ from core_dimorder.graph import (
 from core_dimorder.rules.context import Context
 
 #: For `Rewrite.custom`. A norm that is taken apart still counts as one.
-FROM_A_NORM = {"is_layer": True}
+FROM_A_NORM = {"from_a_norm": True}
 
 _LAYERS = "linear addmm batch_norm instance_norm group_norm layer_norm rms_norm"
 # Each result of these is within a small multiple of their largest operand.
@@ -52,8 +52,8 @@ def _is_source(node: Node) -> bool:
     if isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex()):
         return True
     is_layer = is_convolution(node) or name_of(node) in LAYERS or is_dequantize(node)
-    is_layer = node.meta.get("custom", {}).get("is_layer", is_layer)
-    return is_layer or isinstance(value, int | torch.SymInt)
+    is_norm = FROM_A_NORM.items() <= node.meta.get("custom", {}).items()
+    return is_layer or is_norm or isinstance(value, int | torch.SymInt)
 
 
 def _holds(node: Node, context: Context[Any]) -> bool:

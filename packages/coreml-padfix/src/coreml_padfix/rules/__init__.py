@@ -1,7 +1,7 @@
 """The rewrites that make a program legal and right on Core ML. At a node, the first one wins."""
 
 from core_dimorder import optional
-from core_dimorder.camera import Abilities, drop_monotonic, front_end_rules
+from core_dimorder.camera import Abilities, drop_monotonic, fold_front_end
 from coreml_padfix.rules.convolutions import pad_transposed, undilate_groups
 from coreml_padfix.rules.division import exact_reciprocal, keep_floor
 from coreml_padfix.rules.high_rank import join_reshapes, merge_axes
@@ -14,6 +14,7 @@ from coreml_padfix.rules.sizes import exact_amounts
 from coreml_padfix.rules.views import (
     batch_shuffle,
     fix_repetitions,
+    refuse_fractional_scale,
     spell_out_unshuffle,
     spell_out_view,
 )
@@ -23,9 +24,10 @@ FOR_LEGALITY = (
     *(exact_amounts, merge_axes, decompose_pad, use_statistics, flatten_group_norm),
     *(expand_pooling, batch_windows, exact_pooling, pad_transposed, undilate_groups),
     *(keep_floor, exact_reciprocal, widen_product, batch_shuffle, spell_out_unshuffle),
+    refuse_fractional_scale,
 )
 RULES = (
-    *optional(*front_end_rules(Abilities("fp16")), drop_monotonic),
+    *optional(fold_front_end(Abilities("fp16")), drop_monotonic),
     *FOR_LEGALITY,
     *optional(spell_out_view, join_reshapes, flatten_norm, fix_repetitions),
 )

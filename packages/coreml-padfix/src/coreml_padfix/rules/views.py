@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder import Context, Rewrite, rule
-from core_dimorder.graph import arguments, dtype, is_static, rank, shape
+from core_dimorder import Context, Refusal, Rewrite, rule
+from core_dimorder.graph import arguments, dtype, has_fractional_scale, is_static, rank, shape
 from coreml_padfix.decompositions import decompose
 from coreml_padfix.limits import MAX_RANK, is_empty
-from coreml_padfix.rules.repair import repair
+from coreml_padfix.rules.repair import kept_out, repair
 
 aten = torch.ops.aten
 
@@ -104,3 +104,9 @@ def fix_repetitions(node: Node, context: Context, *, x: Node) -> Rewrite | None:
     is_idle = repeats == [1] * rank(x)
     reason = "rewritten with fixed repetitions: Core ML can crash on those that it gets at run time"
     return Rewrite(reason, {node: x if is_idle else partial(aten.repeat.default, x, repeats)})
+
+
+@rule("fractional-scale", aten.upsample_bilinear2d.vec)
+def refuse_fractional_scale(node: Node, context: Context) -> Refusal | None:
+    cause = "coremltools takes no scale_factor that gives no whole size"
+    return Refusal(kept_out(node, cause)) if has_fractional_scale(node) else None

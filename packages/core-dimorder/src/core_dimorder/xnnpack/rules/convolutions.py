@@ -2,8 +2,6 @@
 
 depthwise, above 25 taps     ->  a sum of dilated depthwise convolutions of at most 25 taps
 depthwise, 2 to 4 filters    ->  a depthwise convolution for each filter, and a shuffle
-at most 4 output channels    ->  two rows at a time, as twice the channels, and a permute
-patches of an image          ->  a permute and a linear layer
 """
 
 import math
@@ -15,21 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder.graph import dtype, name_of, shape
+from core_dimorder.graph import shape
 from core_dimorder.rewrites.convolutions import Convolution, Pair
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite
 from core_dimorder.xnnpack.rules.forecasts import (
     SHORT_RUN,
-    Cpu,
-    arrives_in_nhwc,
-    is_wanted_in_nhwc,
     obstacle,
     pixels,
     require_finite,
     require_support,
-    reshape,
 )
 
 aten = torch.ops.aten
@@ -40,12 +34,7 @@ _MAX_PIECES = 16
 _MIN_DEPTHWISE_CHANNELS = 4
 # With fewer, the shuffle after a depth multiplier costs more than the fast kernels save.
 _MIN_TAPS = 9
-# Matrix kernels compute at least 8 output channels at a time, on Arm as on x86.
-_NARROW = 4
-# With fewer products for each output, the permute costs more than the wider kernel saves.
-_MIN_DEPTH = 128
-# The permute moves one row of a patch at a time, and is slow on shorter ones.
-_MIN_PATCH = 8
+_MAX_FILTERS = 4
 
 
 def pieces(rows: range, columns: range) -> list[tuple[range, range]]:
@@ -138,7 +127,7 @@ def by_filters(x: Tensor, filters: list[Any], settings: tuple[Any, ...]) -> Tens
 @rule("depth-multiplier", aten.conv2d)
 def depth_multiplier(node: Node, context: Context, *, weight: Node, groups: int) -> Rewrite | None:
     channels, depth, *window = shape(weight)
-    if depth != 1 or groups < SHORT_RUN or not 1 < (count := channels // groups) <= _NARROW:
+    if depth != 1 or groups < SHORT_RUN or not 1 < (count := channels // groups) <= _MAX_FILTERS:
         return None
     conv = Convolution.of(node, context)
     if conv is None or conv.is_quantized or obstacle(node) or math.prod(window) < _MIN_TAPS:
@@ -152,74 +141,4 @@ def depth_multiplier(node: Node, context: Context, *, weight: Node, groups: int)
     return Rewrite(
         f"rewritten as {count} convolutions: fast kernels take one filter per channel",
         {node: partial(by_filters, conv.x, filters, settings)},
-    )
-
-
-def two_row_kernel(weight: Tensor) -> Tensor:
-    """The kernel, one tap higher, that gives each channel of `weight` for a row and the next."""
-    return torch.stack([F.pad(weight, (0, 0, i, 1 - i)) for i in range(2)], 1).flatten(0, 1)
-
-
-def by_two_rows(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: Pair) -> Tensor:
-    """`F.conv2d` with an even number of rows, given `two_row_kernel` of its weight."""
-    pairs = F.conv2d(x, kernel, bias, (2, 1), padding)
-    batch, channels, rows, columns = pairs.shape
-    interleaved = pairs.reshape(batch * channels // 2, 2, rows, columns).permute(0, 2, 1, 3)
-    return interleaved.reshape(batch, channels // 2, 2 * rows, columns)
-
-
-@rule("narrow-convolution", aten.conv2d)
-def narrow(node: Node, context: Context[Cpu], *, weight: Node) -> Rewrite | None:
-    channels, depth, *window = shape(weight)
-    if channels > _NARROW or window[0] < 3 or depth * math.prod(window) < _MIN_DEPTH:
-        return None
-    conv = Convolution.of(node, context)
-    if conv is None or not conv.is_plain:
-        return None
-    # A quantizer observes a convolution after its activation, if that follows at once.
-    if any(name_of(user) in ("relu", "hardtanh", "relu6", "batch_norm") for user in node.users):
-        return None
-    require_support(node)
-    # Arm has a float32 kernel for 2 channels. It computes 3 as 4, so 6 save a quarter at most.
-    loses = dtype(node) == torch.float32 and (channels == 2 or (channels == 3 and window[0] < 5))
-    is_arm = context.target in ("arm", "arm-neon")
-    require(not (loses and is_arm), 'on Arm it is faster as it is. cpu="x86" rewrites it')
-    require(shape(node)[2] % 2 == 0, "its output has an odd number of rows")
-    require_finite(conv.x, context)
-    bias = None if conv.bias is None else conv.bias.repeat_interleave(2)
-    return Rewrite(
-        "rewritten to compute two rows at a time: so few channels leave half a vector empty",
-        {node: partial(by_two_rows, conv.x, two_row_kernel(conv.weight), bias, conv.padding)},
-    )
-
-
-def by_patches(x: Tensor, matrix: Tensor, bias: Tensor | None, window: Pair) -> Tensor:
-    """`F.conv2d` whose stride is its `window` and divides the image, given its flattened weight."""
-    batch, channels, height, width = x.shape
-    rows, columns = height // window[0], width // window[1]
-    grid = reshape(x, (batch, channels, rows, window[0], columns, window[1]))
-    patches = reshape(grid.permute(0, 2, 4, 1, 3, 5), (batch, rows, columns, matrix.shape[1]))
-    return F.linear(patches, matrix, bias).permute(0, 3, 1, 2)
-
-
-@rule("patch-embedding", aten.conv2d)
-def patch_embedding(node: Node, context: Context, *, weight: Node) -> Rewrite | None:
-    _, depth, *window = shape(weight)
-    if depth > _NARROW or min(window) < _MIN_PATCH:
-        return None
-    conv = Convolution.of(node, context)
-    if conv is None or conv.is_quantized or (conv.dilation, conv.groups) != ((1, 1), 1):
-        return None
-    if list(conv.stride) != window or conv.padding != (0, 0) or obstacle(node, dynamic=True):
-        return None
-    sizes = zip(shape(conv.x)[2:], window, strict=True)
-    if not all(isinstance(size, int) and size % taps == 0 for size, taps in sizes):
-        return None
-    # The form reads and writes NCHW, so next to another convolution it would add transposes.
-    if arrives_in_nhwc(conv.x) or is_wanted_in_nhwc(node):
-        return None
-    matrix = conv.weight.flatten(1).contiguous()
-    return Rewrite(
-        "rewritten as a linear layer: a convolution would take its few channels tap by tap",
-        {node: partial(by_patches, conv.x, matrix, conv.bias, conv.stride)},
     )

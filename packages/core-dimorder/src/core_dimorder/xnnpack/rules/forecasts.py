@@ -26,7 +26,7 @@ from core_dimorder.graph import (
     reachable,
     shape,
 )
-from core_dimorder.rewrites import is_finite
+from core_dimorder.rewrites.finite import is_finite
 from core_dimorder.rules.checks import require
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule

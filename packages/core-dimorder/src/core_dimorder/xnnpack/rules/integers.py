@@ -27,8 +27,6 @@ from core_dimorder.rules.checks import rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
 
-_MOVES = "view reshape flatten unflatten permute transpose slice"
-
 
 def unsharing(rule: Rule[Any]) -> Rule[Any]:
     """`rule`, after giving a node that it would rewrite its own copy of a shared dequantize.
@@ -76,16 +74,6 @@ def quantize_pad(node: Node, context: Context) -> Rewrite | None:
 
     reason = "quantized at its operand's scale, without which XNNPACK does not load it"
     return Rewrite(reason, {node: partial(requantized, pad.x, *pad.amounts)})
-
-
-@rule("requantize", *(getattr(torch.ops.aten, name) for name in _MOVES.split()))
-def requantize(node: Node, context: Context, *, x: Node) -> Rewrite | None:
-    """XNNPACK does not load a move between two scales, as one is once a flip before it has gone."""
-    after = shared_qparams(node.users) if x.target is DEQUANTIZE else None
-    if after in (None, qparams_of(x)) or node.all_input_nodes != [x] or not _is_int8(x):
-        return None
-    calls = moved_by(node, x, lambda y: operator_of(node)(y, *node.args[1:]), stepwise=True)
-    return Rewrite("moved at its operand's scale, and then requantized", calls, is_needed=True)
 
 
 def would_look_quantized(node: Node) -> bool:

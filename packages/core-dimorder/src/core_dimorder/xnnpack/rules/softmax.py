@@ -14,26 +14,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from core_dimorder.graph import (
-    dtype,
-    is_static,
-    is_tensor,
-    is_unit,
-    name_of,
-    rank,
-    reachable,
-    shape,
-)
+from core_dimorder._upstream import CORE_SOFTMAX
+from core_dimorder.graph import dtype, is_static, is_unit, rank, shape
 from core_dimorder.graph.fake_tensors import example
-from core_dimorder.layout.strides import Layout, declared_layout
 from core_dimorder.movement.slices import cut
-from core_dimorder.rewrites import is_finite
+from core_dimorder.rewrites.finite import is_finite
 from core_dimorder.rules.checks import require, rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite
-from core_dimorder.xnnpack._upstream import CORE_SOFTMAX
 from core_dimorder.xnnpack.rules.forecasts import (
-    NEED_NHWC,
     arrives_in_nhwc,
     can_slice,
     obstacle,
@@ -46,8 +35,6 @@ from core_dimorder.xnnpack.rules.forecasts import (
 aten = torch.ops.aten
 
 _SOFTMAXES = {aten.softmax.int, CORE_SOFTMAX, aten.special_softmax.default}
-_MAY_START_NHWC = NEED_NHWC | {"convolution", "mean", "prelu", "max", "amax", "instance_norm"}
-_END_NHWC = {"view", "reshape", "linear", "matmul", "scaled_dot_product_attention"}
 # XNNPACK's softmax makes three calls for each row, which cost more than a short row's arithmetic.
 _SHORT_AXIS = 32
 _LONG_RUN = 1024
@@ -112,22 +99,7 @@ def softmax(node: Node, context: Context, *, x: Any, dim: int) -> Rewrite | None
 def softmax_in_nhwc(node: Node, context: Context, *, x: Any, dim: int) -> Rewrite | None:
     if rank(x) != 4 or dim % 4 != 3 or dtype(node) != dtype(x):
         return None
-    if obstacle(node, dynamic=True) or not _may_arrive_in_nhwc(x):
+    if obstacle(node, dynamic=True) or not arrives_in_nhwc(x):  # The gate catches the others.
         return None
     reason = "given a reshaped operand: in NHWC, XNNPACK would take it over the channels"
     return Rewrite(reason, {node: partial(over_last_axis, x)})
-
-
-def _may_arrive_in_nhwc(x: Node) -> bool:
-    """Unlike the forecast, this decides on numbers, so it follows every operator of rank 4."""
-
-    def may_hold_nhwc(node: Node) -> bool:
-        return (not is_tensor(node) or rank(node) == 4) and name_of(node) not in _END_NHWC
-
-    def starts_nhwc(node: Node) -> bool:
-        if node.op == "placeholder" and is_tensor(node):
-            return declared_layout(node.meta["val"]) is Layout.CHANNELS_LAST
-        return name_of(node) in _MAY_START_NHWC
-
-    before = reachable([x], lambda node: node.all_input_nodes if may_hold_nhwc(node) else ())
-    return any(may_hold_nhwc(node) and starts_nhwc(node) for node in before)

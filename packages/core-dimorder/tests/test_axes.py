@@ -10,10 +10,8 @@ from torch import nn
 from torch.fx import Interpreter
 from torch.fx.node import map_arg
 
-from core_dimorder.graph import operator_of
-from core_dimorder.movement.flips import is_flip
-from core_dimorder.reorder.operator_axes import _TABLE, symmetries
-from core_dimorder.reorder.order_transfer import carry
+from core_dimorder.graph import is_flip, operator_of
+from core_dimorder.graph.axes import _TABLE, symmetries
 
 aten = torch.ops.aten
 quantized = torch.ops.quantized_decomposed
@@ -134,31 +132,7 @@ def check_symmetries(model, x):
                 expected = reversed_value(node)
                 torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-4, msg=str(node))
             checked.append(node)
-            check_other_orders(node, symmetry, values)
     return checked
-
-
-def check_other_orders(node, symmetry, values):
-    """Whatever order an axis is said to take, the operator computes the same."""
-    for axis in sorted(symmetry):
-        size = values[axis[0]].shape[axis[1]]
-        swapped = [index ^ 1 if index ^ 1 < size else index for index in range(size)]
-        for order in (torch.randperm(size).tolist(), swapped, swapped[::-1]):
-            if (orders := carry(node, axis, tuple(order))) is None:
-                continue
-
-            def reordered(value, orders=orders):
-                result = values[value]
-                for (each, dim), its_order in orders.items():
-                    if each is value:
-                        result = result.index_select(dim, torch.tensor(its_order))
-                return result
-
-            args, kwargs = map_arg((node.args, node.kwargs), reordered)
-            if (result := node.target(*args, **kwargs)) is not None:
-                torch.testing.assert_close(
-                    result, reordered(node), atol=1e-4, rtol=1e-4, msg=f"{node} on {axis}"
-                )
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

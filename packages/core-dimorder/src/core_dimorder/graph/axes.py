@@ -1,4 +1,4 @@
-"""Which axes of each operator can be reordered together without changing what it computes.
+"""Which axes of each operator can be reversed together without changing what it computes.
 
 A *symmetry* is a set of axes of an operator's operands and result. Reverse them all, and the
 operator still computes the same thing. For a convolution these are three:
@@ -8,9 +8,6 @@ operator still computes the same thing. For a convolution these are three:
     {input rows, output rows, rows of the kernel}, if its windows lie evenly over the rows
 
 An axis that is in no symmetry cannot be reversed there. An unknown operator has none.
-
-The first two hold for any order of the channels. That is so wherever the axes have one size,
-unless the table marks the symmetry as `_Mirrored`.
 """
 
 import math
@@ -20,23 +17,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from core_dimorder.graph import (
+from core_dimorder.graph.calls import arguments, operand, operator_of
+from core_dimorder.graph.fake_tensors import is_static, is_tensor, is_unit, rank, shape
+from core_dimorder.graph.moves import flipped_axes
+from core_dimorder.graph.operators import (
     CONVOLUTIONS,
     DEQUANTIZE,
     DEQUANTIZE_PER_CHANNEL,
     QUANTIZE,
     QUANTIZE_PER_CHANNEL,
-    arguments,
-    is_static,
-    is_tensor,
-    is_unit,
-    operand,
-    operator_of,
     packet_of,
-    rank,
-    shape,
 )
-from core_dimorder.movement.flips import flipped_axes
+
+__all__ = ["Axis", "symmetries"]
 
 aten = torch.ops.aten
 
@@ -45,25 +38,14 @@ Axis = tuple[Node, int]
 Symmetries = Iterator[list[tuple[Any, int]]]
 
 
-class _Mirrored(list[tuple[Any, int]]):
-    """A symmetry that holds for a reversal, and for no other order."""
-
-
-def symmetries(node: Node, *, any_order: bool = False) -> list[set[Axis]]:
+def symmetries(node: Node) -> list[set[Axis]]:
     """The symmetries of `node`. They leave out axes of size 1, which takes care of broadcasting."""
     describe = _row(node) or (_aligned if is_pointwise(node) else None)
-    entries = describe(node) if describe else ()
-    found = [_resolve(each) for each in entries if not (any_order and isinstance(each, _Mirrored))]
-    return list(filter(_have_one_size, found)) if any_order else found
+    return list(map(_resolve, describe(node) if describe else ()))
 
 
 def _row(node: Node) -> Callable[[Node], Symmetries] | None:
     return _TABLE.get(operator_of(node)) or _TABLE.get(packet_of(node))
-
-
-def _have_one_size(axes: set[Axis]) -> bool:
-    sizes = [shape(value)[axis] for value, axis in axes]
-    return all(isinstance(size, int) and size == sizes[0] for size in sizes)
 
 
 def is_reshape(node: Node) -> bool:
@@ -111,8 +93,8 @@ def _flip(node: Node) -> Symmetries:
     """On its own axes a flip can lose either side alone, by no longer flipping that axis."""
     yield from _kept(node, skip=flipped_axes(node))
     for axis in flipped_axes(node):
-        yield _Mirrored([(node, axis)])
-        yield _Mirrored([(operand(node), axis)])
+        yield [(node, axis)]
+        yield [(operand(node), axis)]
 
 
 def _ignores_values(node: Node) -> Symmetries:
@@ -182,8 +164,7 @@ def _per_channel(node: Node) -> Symmetries:
     if rank(node) > 1 or "axis" in given:
         channels = given.get("axis", 1) % rank(node)
         yield from _kept(node, skip=[channels])
-        together = [(node, channels), (source, channels), *((vector, 0) for vector in vectors)]
-        yield _Mirrored(together) if "num_groups" in given else together
+        yield [(node, channels), (source, channels), *((vector, 0) for vector in vectors)]
 
 
 def _pad(node: Node) -> Symmetries:
@@ -252,7 +233,7 @@ def _convolution(node: Node) -> Symmetries:
         else:
             even = _windows_are_even(given, axis, shape(x)[axis], shape(weight)[axis])
         if even:
-            yield _Mirrored([(x, axis), (node, axis), (weight, axis)])
+            yield [(x, axis), (node, axis), (weight, axis)]
 
 
 def _pool(spatial: int) -> Callable[[Node], Symmetries]:
@@ -262,7 +243,7 @@ def _pool(spatial: int) -> Callable[[Node], Symmetries]:
         yield from _kept(node, skip=range(rank(node) - spatial, rank(node)))
         for axis in range(-spatial, 0):
             if _windows_are_even(given, axis, sizes[axis], kernel[axis % len(kernel)]):
-                yield _Mirrored([(node, axis), (operand(node), axis)])
+                yield [(node, axis), (operand(node), axis)]
 
     return describe
 

@@ -1,6 +1,5 @@
-"""The two ends of a camera model, in the layout that the data has and inside the delegate.
+"""The head of a camera model, in the layout that the data has and inside the delegate.
 
-frame.permute(0, 3, 1, 2)                 ->  the same memory, which XNNPACK then takes for NHWC
 x.argmax(1)                               ->  two max poolings over the channels, and a cast
 y * (a == b)                              ->  y * (floor(clamp(-|a - b|, -1, 0)) + 1)
 x.round().to(uint8).permute(0, 2, 3, 1)   ->  a permute and a rounding in floats, and then the cast
@@ -16,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from core_dimorder.camera.steps import MAX_CHANNELS, SUMMED, is_marked, readers
+from core_dimorder.camera.steps import readers
 from core_dimorder.graph import (
     dtype,
     is_cast,
@@ -27,17 +26,12 @@ from core_dimorder.graph import (
     rank,
     shape,
 )
-from core_dimorder.reorder.operator_axes import is_permute, is_pointwise, is_reshape, permuted_axes
+from core_dimorder.graph.axes import is_permute, is_pointwise, is_reshape, permuted_axes
 from core_dimorder.rewrites.finite import is_finite
 from core_dimorder.rules.checks import rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Replacement, Rewrite
-from core_dimorder.xnnpack.rules.forecasts import (
-    SHORT_RUN,
-    arrives_in_nhwc,
-    is_wanted_in_nhwc,
-    pixels,
-)
+from core_dimorder.xnnpack.rules.forecasts import SHORT_RUN, arrives_in_nhwc, pixels
 
 aten = torch.ops.aten
 
@@ -70,42 +64,6 @@ def _order(x: Node, nodes: Sequence[Node]) -> list[int]:
         places = _long_axes(operand(node))
         order = [order[places.index(axis)] for axis in permuted_axes(node) if axis in places]
     return order
-
-
-def as_nhwc(x: Tensor, one: Tensor, row: Tensor | None) -> Tensor:
-    """`(x - row).permute(0, 3, 1, 2)`, for a batch of one.
-
-    PReLU makes XNNPACK change to NHWC, which moves nothing while there is one channel.
-    """
-    rows = x.reshape(x.shape[1], 1, *x.shape[2:])
-    return F.prelu(rows if row is None else rows - row, one).permute(1, 3, 0, 2)
-
-
-def _is_frame(node: Node) -> bool:
-    """Whether `node` is an input of the model or a sum of planes, at most cropped and scaled."""
-    while is_cast(node) or name_of(node) in ("slice", "reshape", "unsqueeze", "mul", "div"):
-        node = operand(node)
-    return node.op == "placeholder" or is_marked(node, SUMMED)
-
-
-@rule("frame-in-nhwc", aten.permute, aten.movedim)
-def frame_in_nhwc(node: Node, context: Context, *, x: Any) -> Rewrite | None:
-    if not _is_float_image(node) or permuted_axes(node) != (0, 3, 1, 2) or not _is_frame(x):
-        return None
-    batch, _, width, channels = shape(x)
-    if batch > 1 or channels > MAX_CHANNELS or width < SHORT_RUN:
-        return None
-    (reader, *others), result, row = node.users, node, None
-    subtracts = reader.target is aten.sub.Tensor and not (others or reader.kwargs)
-    mean = context.constant(reader.args[1]) if subtracts else None
-    if mean is not None and (mean.shape, mean.dtype) == ((1, channels, 1, 1), torch.float32):
-        result, row = reader, mean.detach().reshape(1, 1, 1, -1).repeat(1, 1, width, 1)
-    # Beside a stored constant, XNNPACK would change back to NCHW.
-    computes = any(name_of(user) in ("add", "sub", "mul", "div") for user in result.users)
-    if computes or not is_wanted_in_nhwc(result):
-        return None
-    reason = "rewritten so that XNNPACK reads the frame as the NHWC that it is"
-    return Rewrite(reason, {result: partial(as_nhwc, x, torch.ones(1), row)})
 
 
 def first_maximum(x: Tensor, handicaps: Tensor) -> Tensor:
@@ -160,21 +118,15 @@ def comparison(node: Node, context: Context, *, x: Any, other: Any) -> Rewrite |
     if not all(_is_float_image(each) and arrives_in_nhwc(each) for each in operands):
         return None
     gives_floats = all((is_cast(u) or name_of(u) == "mul") and dtype(u) == dtype(x) for u in users)
-    if gives_floats and all(is_finite(each, context) for each in operands):
-        uses: dict[Node, Replacement] = {
-            u: node if is_cast(u) else partial(operator_of(u), *u.args) for u in users
-        }
-        mask = partial(lambda a, b: _MASKS[name](a - b), x, other)
-        checks = [user for user in node.users if user not in users]
-        reason = "computed in floats, since only floats are made of it"
-        return Rewrite(reason, {node: mask, **uses}, reshaped=[node], removed=checks)
-    # The float after zero is a denormal, which a CPU may be set to read as zero.
-    if len(operands) > 1 or not (name == "ge" or (name == "gt" and abs(other) > 1e-30)):
+    if not (gives_floats and all(is_finite(each, context) for each in operands)):
         return None
-    least = torch.tensor(float(other))
-    bound = -(least.nextafter(least + least.abs()) if name == "gt" else least).item()
-    reason = "rewritten with le, the one comparison that has an optimized kernel"
-    return Rewrite(reason, {node: partial(lambda y: -y <= bound, x)})
+    uses: dict[Node, Replacement] = {
+        u: node if is_cast(u) else partial(operator_of(u), *u.args) for u in users
+    }
+    mask = partial(lambda a, b: _MASKS[name](a - b), x, other)
+    checks = [user for user in node.users if user not in users]
+    reason = "computed in floats, since only floats are made of it"
+    return Rewrite(reason, {node: mask, **uses}, reshaped=[node], removed=checks)
 
 
 @rule("uint8-image", aten.to, aten._to_copy)
@@ -206,8 +158,7 @@ def uint8_image(node: Node, context: Context, *, x: Any) -> Rewrite | None:
         y = pixels(y, from_nhwc=arrives_in_nhwc(x)) if is_nhwc else y
         for step in steps:
             if name_of(step) == "round":  # XNNPACK's partitioner does not take it.
-                # The clamp keeps `merge-branches` from cancelling the two in a convolution's bias.
-                y = y.clamp(min=-_WHOLE) + _WHOLE - _WHOLE
+                y = y + _WHOLE - _WHOLE
             elif step is not node:
                 y = getattr(aten, name_of(step))(y, *numbers[step])
         return y.reshape(shape(chain[-1])).to(torch.uint8, memory_format=torch.contiguous_format)
