@@ -41,13 +41,12 @@ def reasons(model, target):
 
 
 @pytest.mark.targets("xnnpack")
-def test_xnnpack_names_the_overload_and_the_type_and_only_true_constants(target):
+def test_xnnpack_names_the_overload_and_the_type(target):
     found = reasons(Leftovers(), target)
     assert "takes aten.mul.Tensor, but not aten.mul.Scalar" in found["aten.mul"]
     assert "int64" in found["aten.add"]
-    assert "only constants" in found["aten.acosh"]
-    for varying in ("aten.asinh", "aten.rand", "aten.argmax"):
-        assert found[varying] == "the XNNPACK delegate does not implement this operator"
+    for operator in ("aten.acosh", "aten.asinh", "aten.rand", "aten.argmax"):
+        assert found[operator] == "the XNNPACK delegate does not implement this operator"
 
 
 @pytest.mark.targets("coreml")

@@ -12,7 +12,6 @@ from core_dimorder.movement import slices, volumes
 from core_dimorder.rewrites.norms import by_means
 from core_dimorder.xnnpack.rules import (
     attention,
-    bilinear,
     borders,
     convolutions,
     means,
@@ -120,7 +119,7 @@ def test_a_pad_by_its_borders_is_exact(rng, mode):
 
 def test_a_resize_by_whole_factors_is_a_convolution_for_each_new_row(rng):
     x, factors = tensor(rng), pair(rng, 1, 8)
-    actual = bilinear.by_tents(x, bilinear.tent_kernels(factors))
+    actual = upsampling.by_tents(x, upsampling.tent_kernels(factors))
     close(actual, F.interpolate(x, scale_factor=factors, mode="bilinear"))
 
 

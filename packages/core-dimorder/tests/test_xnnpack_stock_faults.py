@@ -37,6 +37,15 @@ def test_a_scale_factor_that_gives_no_whole_size_is_kept(factor):
     note_if_stock_works(model, x, target="xnnpack")
 
 
+@pytest.mark.parametrize("pooling", [nn.MaxPool2d(2), nn.AvgPool2d(2, count_include_pad=False)])
+def test_a_pooling_without_a_batch_axis_lowers(pooling):
+    model, x = nn.Sequential(nn.ReLU(), pooling), torch.randn(3, 6, 8)
+    pte = lower(model, x)
+    assert (pte.delegates, len(pte.kernels)) == (1, 1)
+    assert error(pte.load(), model, x) < 1e-5
+    note_if_stock_works(model, x, target="xnnpack")
+
+
 def test_a_batch_norm_after_a_grouped_transposed_convolution_lowers_and_quantizes():
     model = nn.Sequential(nn.ConvTranspose2d(4, 6, 2, 2, groups=2), norm(6)).eval()
     x = torch.randn(1, 4, 3, 3)

@@ -91,5 +91,5 @@ def test_a_scale_factor_that_gives_no_whole_size_stays_on_the_cpu():
     assert stock_fails(model, x)
     with pytest.warns(UserWarning, match="no whole size"):
         lowered = lower(export(model, x))
-    assert lowered.on_cpu == ["upsample_bilinear2d"]
+    assert lowered.on_cpu == ["aten.upsample_bilinear2d.vec"]
     lowered.assert_matches(model, x, tolerance=2e-3)

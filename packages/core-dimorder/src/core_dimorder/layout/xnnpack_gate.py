@@ -25,6 +25,7 @@ from core_dimorder.graph import (
     name_of,
     operand,
     operator_of,
+    rank,
 )
 from core_dimorder.graph.drafts import ProgramDraft
 from core_dimorder.layout import xnnpack_faults
@@ -35,7 +36,14 @@ aten = torch.ops.aten
 def ops_to_not_decompose(given: tuple[Any, Any]) -> tuple[Any, Callable[[Node], bool]]:
     """Stock's answer, less what the gate refuses. ExecuTorch insists that the rest is delegated."""
     operators, is_kept = given
-    return operators, lambda node: is_kept(node) and not has_fractional_scale(node)
+    return operators, lambda node: is_kept(node) and not _fault_alone(node)
+
+
+def _fault_alone(node: Node) -> str | None:
+    """What XNNPACK does wrong with this node, whatever its neighbours are."""
+    if name_of(node) in ("avg_pool2d", "max_pool2d") and rank(node) < 4:
+        return "cannot lower a pooling without a batch axis"
+    return "would ignore its scale_factor" if has_fractional_scale(node) else None
 
 
 def partition(
@@ -77,8 +85,8 @@ def _faults(tagged: list[Node]) -> Iterator[tuple[Node, str]]:
     """Each delegated node that is at fault, and why. A clone costs little, and gets no finding."""
     for node in tagged:
         given = arguments(node)
-        if has_fractional_scale(node):
-            yield node, "would ignore its scale_factor"
+        if why := _fault_alone(node):
+            yield node, why
         elif node.target == EDGE_BATCH_NORM and _is_grouped_and_transposed(operand(node)):
             yield node, "cannot fold it into a grouped transposed convolution"
         elif name_of(node) == "constant_pad_nd" and is_dequantize(operand(node)):

@@ -7,7 +7,6 @@ from core_dimorder.rewrites.batch_norms import fold_norm
 from core_dimorder.rules.rule import optional
 from core_dimorder.xnnpack.rules import (
     attention,
-    bilinear,
     borders,
     constants,
     conv3d,
@@ -37,7 +36,7 @@ _FORMS = (
     moves.select,
     moves.unit_axes,
     upsampling.upsampling,
-    bilinear.dynamic_resize,
+    upsampling.dynamic_resize,
     attention.attention,
     attention.matmul,
     softmax.softmax,

@@ -3,7 +3,7 @@
 The rules run before either, so these are forecasts. A wrong one costs time and never numbers.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 from operator import getitem
@@ -128,21 +128,13 @@ def require_delegated_neighbour(node: Node) -> None:
 
 
 def arrives_in_nhwc(node: Node) -> bool:
-    return _meets_nhwc([node], lambda each: each.all_input_nodes)
-
-
-def is_wanted_in_nhwc(node: Node) -> bool:
-    return _meets_nhwc(node.users, lambda each: each.users)
-
-
-def _meets_nhwc(start: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> bool:
     def is_image(node: Node) -> bool:
         return is_tensor(node) and rank(node) == 4
 
     nearby = reachable(
-        start, lambda n: onward(n) if is_image(n) and name_of(n) in KEEP_LAYOUT else ()
+        [node], lambda n: n.all_input_nodes if is_image(n) and name_of(n) in KEEP_LAYOUT else ()
     )
-    return any(is_image(node) and _needs_nhwc(node) for node in islice(nearby, _HORIZON))
+    return any(is_image(each) and _needs_nhwc(each) for each in islice(nearby, _HORIZON))
 
 
 def _needs_nhwc(node: Node) -> bool:
