@@ -1,68 +1,74 @@
 """What each of XNNPACK's rules for speed gains on a whole model, measured by leaving it out.
 
-A rule stays if it keeps a model delegated, or saves 3% of its instructions. So the models are tried
-in turn until one shows that, and only those on which the rule fires are lowered.
+A rule stays if it takes operators off the CPU, or saves 3% of the time.
 """
 
+import time
 from functools import cache
-from typing import NamedTuple
 
 import pytest
-import torch
-from xnnpack_lowering import lower, rewrites
-from xnnpack_models import GROUPS, build, dynamic_shapes
+import test_camera
+from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+from movement_models import build as build_moving
+from xnnpack_lowering import lower
+from xnnpack_models import build, dynamic_shapes
+from xnnpack_programs import load, race
 
 import core_dimorder
 from core_dimorder.xnnpack import XnnpackPartitioner
 from core_dimorder.xnnpack.rules import FOR_SPEED
-from lowerbench.execution.arm64.emulation import run
 
-KIND = "instructions counted under QEMU"
-MODELS = [name for group in ("twelve", "published", "unseen", "dynamic") for name in GROUPS[group]]
-MODELS += GROUPS["small"]
+RULES_OF = {
+    "BGR, mean and deviation": "fold-front-end",
+    "quarter turn": "flip",
+    "labels": "argmax drop-monotonic",
+    "image": "uint8-image",
+    "boxes": "softmax split",
+    "peaks": "comparison",
+    "video_replicate": "conv3d",
+    "feature_pyramid": "upsampling",
+    "sharpening": "fold-constants",
+    "unet_circular": "pad",
+    "style_johnson": "instance-norm",
+    "convnext_atto": "large-depthwise layer-norm",
+    "vit_tiny": "attention select",
+    "swin_t": "roll",
+    "dynamic lraspp_softmax": "dynamic-resize hardsigmoid cast-constant",
+    "edgenext_xx_small": "matmul reduction broadcast",
+    "ghostnetv2_100": "idle",
+    "fastvit_t8": "depth-multiplier",
+    "poolformer_s12": "group-norm",
+}
+MODEL_OF = {rule: name for name, rules in RULES_OF.items() for rule in rules.split()}
 
 
-class Cost(NamedTuple):
-    instructions: int
-    kernels: int
-    delegates: int
+@cache
+def case(name):
+    cameras = dict(test_camera.models())
+    return cameras.get(name) or (build_moving if name == "video_replicate" else build)(name)
 
 
-def cost(model, *inputs, without=None, **options):
-    """One call on a Cortex-A76, with every rule or `without` the one of that name."""
-
+@cache
+def lowered(name, without=None):
     class Partitioner(XnnpackPartitioner):
         RULES = tuple(rule for rule in XnnpackPartitioner.RULES if rule.name != without)
 
-    entry = core_dimorder.to_edge_transform_and_lower
-    pte = lower(model, *inputs, partitioner=Partitioner(), entry=entry, **options)
-    count = run(pte.program.buffer, [inputs, inputs]).instructions
-    return Cost(count, len(pte.kernels), pte.delegates)
+    entry, shapes = core_dimorder.to_edge_transform_and_lower, dynamic_shapes(name)
+    return lower(*case(name), partitioner=Partitioner(), entry=entry, dynamic_shapes=shapes)
 
 
-@cache
-def cost_of(name, without=None):
-    return cost(*build(name), without=without, dynamic_shapes=dynamic_shapes(name))
+def test_every_rule_has_a_model():
+    assert set(MODEL_OF) == {rule.name for rule in FOR_SPEED}
 
 
-@cache
-def fired(name):
-    model, x = build(name)
-    program = torch.export.export(model, (x,), dynamic_shapes=dynamic_shapes(name))
-    return rewrites(XnnpackPartitioner().rewrite(program)[1])
-
-
-@pytest.mark.parametrize("rule", dict.fromkeys(rule.name for rule in FOR_SPEED))
-def test_a_rule_pays(rule, figure):
-    names = (name for name in MODELS if rule in fired(name))
-    name = None
-    for name in names:
-        whole, less = cost_of(name), cost_of(name, rule)
-        saved = 1 - whole.instructions / less.instructions
-        figure(f"{rule} on {name}: share saved", saved, kind=KIND)
-        figure(f"{rule} on {name}: CPU kernels saved", less.kernels - whole.kernels, kind="counted")
-        if saved >= 0.03 or less.kernels > whole.kernels:
-            return
-    if name is None:
-        pytest.skip("it fires on none of these models: see test_camera.py")
-    pytest.fail(f"{rule} pays on no model")
+@pytest.mark.parametrize(("rule", "name"), MODEL_OF.items())
+def test_a_rule_pays(rule, name, figure):
+    _unsafe_reset_threadpool(1)
+    programs, (_, x) = {"with": lowered(name), "without": lowered(name, rule)}, case(name)
+    sides = {side: (load(each.program.buffer), x) for side, each in programs.items()}
+    times = race(sides, time.process_time)
+    saved = 1 - times["with"] / times["without"]
+    kernels = len(programs["without"].kernels) - len(programs["with"].kernels)
+    figure(f"{rule} on {name}: share of the time saved", saved, kind="measured")
+    figure(f"{rule} on {name}: calls of CPU kernels saved", kernels, kind="counted")
+    assert saved >= 0.03 or kernels > 0

@@ -63,7 +63,6 @@ CASES = {
     "split of few channels": Calls(lambda x: torch.cat([y.tanh() for y in x.split([1, 3], 1)], 1)),
     "split unbind": Calls(lambda x: torch.sub(*x.unflatten(2, (2, 3)).unbind(2))),
     "select": Calls(lambda x: x.unflatten(3, (2, 4))[:, :, :, -1]),
-    "unit-axes": Calls(lambda x: x.unsqueeze(1).tanh().squeeze(1)),
     "idle": Calls(lambda x: x.expand(-1, 4, 6, 8)),
     "fold-constants": Calls(blur),
     "upsampling": Calls(lambda x: F.max_pool2d(upsample(x), 3, 1)),

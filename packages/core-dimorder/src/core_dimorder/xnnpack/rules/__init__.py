@@ -34,7 +34,6 @@ _FORMS = (
     moves.flip,
     moves.split,
     moves.select,
-    moves.unit_axes,
     upsampling.upsampling,
     upsampling.dynamic_resize,
     attention.attention,

@@ -3,7 +3,6 @@
 roll, flip                                      ->  slices and concats
 chunk, split                                    ->  slices
 unbind, select                                  ->  slices and reshapes
-squeeze, unsqueeze                              ->  a reshape
 expand, slice or pad that changes nothing       ->  its operand
 """
 
@@ -191,12 +190,6 @@ def select(node: Node, context: Context, *, x: Node, dim: int, index: int) -> Re
     start = index % shape(x)[dim]
     move = partial(_piece, axis=dim, start=start, stop=start + 1, sizes=_inferred(node))
     return moved(node, {node: move}, "rewritten as a slice and a reshape")
-
-
-@rule("unit-axes", aten.squeeze, aten.unsqueeze)
-def unit_axes(node: Node, context: Context) -> Rewrite:
-    require_support(node, dynamic=True)
-    return moved(node, {node: partial(reshape, sizes=_inferred(node))}, "rewritten as a reshape")
 
 
 def _inferred(node: Node, *, is_reshaped: bool = True) -> list[int]:
