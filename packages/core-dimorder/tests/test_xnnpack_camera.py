@@ -37,6 +37,17 @@ def test_a_quantized_model_reads_its_frame_as_exactly_as_on_stock(name):
     assert error(ours.load(), model, *inputs) <= 1.1 * error(stock, model, *inputs)
 
 
+def test_a_folded_kernel_of_one_pixel_leaves_the_layout_as_on_stock():
+    def front(x):
+        return F.interpolate((x.float() / 127.5 - 1).movedim(3, 1), (18, 22))
+
+    model = Camera(front, nn.Conv2d(4, 16, 1), lambda y: y.diagonal(1, 2, 3))
+    x = frame(2, 24, 32, 4)
+    pte = lower(model, x)
+    assert "diagonal_copy" in pte.kernels
+    assert error(pte.load(), model, x) < 1e-5
+
+
 def test_a_frame_of_any_size_is_only_cast_on_the_cpu():
     model, inputs = camera("bgr")
     sides = dict.fromkeys((1, 2), torch.export.Dim.AUTO(max=64))

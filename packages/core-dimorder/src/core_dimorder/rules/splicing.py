@@ -130,7 +130,9 @@ def _trace(
     leaves, structure = pytree.tree_flatten((call.args, call.keywords))
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
-            leaves[index] = draft.store(leaf)
+            # A 1 x 1 kernel can be contiguous and still have strides that ask for channels_last.
+            is_plain = type(leaf) is Tensor and leaf.is_contiguous()
+            leaves[index] = draft.store(leaf.view(-1).view(leaf.shape) if is_plain else leaf)
         elif isinstance(leaf, Node):
             leaves[index] = successors.get(leaf, leaf)
     operands = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Node)))
