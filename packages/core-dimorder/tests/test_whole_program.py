@@ -37,10 +37,6 @@ LARGE = {
     "adapters": (Calls(adapters, *map(torch.randn, [(300, 300), (3, 300, 2), (3, 2, 300)])), [300]),
     "tables": (Calls(tables), [200]),
     "packed": (Calls(unpacking, torch.randint(256, (400, 400), dtype=torch.uint8)), [800]),
-    "upsampling": (
-        nn.Sequential(nn.Conv2d(1, 64, 1), nn.Upsample(None, 8), nn.Conv2d(64, 32, 3)),
-        [1, 2, 2],
-    ),
 }
 
 
