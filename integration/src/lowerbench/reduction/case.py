@@ -27,7 +27,7 @@ from lowerbench.errors import printable
 from lowerbench.inspection.places import locate, where
 from lowerbench.reduction.outcome import FIRST_LINE, Request
 from lowerbench.reduction.pieces import Cut, Cutter, Piece
-from lowerbench.report.wording import plural
+from lowerbench.report.units import plural
 from lowerbench.runs.jobs import lowering_flags
 from lowerbench.settings import Settings
 

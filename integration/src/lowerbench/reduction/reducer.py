@@ -12,7 +12,7 @@ from lowerbench.reduction.outcome import Outcome, Request, verdict_of
 from lowerbench.reduction.pieces import Cut, Cutter
 from lowerbench.reduction.shrinker import Shrinker
 from lowerbench.report.format import Failure
-from lowerbench.report.wording import plural
+from lowerbench.report.units import plural
 from lowerbench.runs.events import Progress
 from lowerbench.runs.scheduler import only_member, prepare
 

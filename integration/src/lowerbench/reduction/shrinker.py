@@ -15,7 +15,7 @@ from lowerbench.reduction.oracle import Oracle, fail_alike
 from lowerbench.reduction.outcome import Outcome, verdict_of
 from lowerbench.reduction.pieces import Cut
 from lowerbench.report.format import Result
-from lowerbench.report.wording import plural
+from lowerbench.report.units import plural
 from lowerbench.runs.events import Progress
 
 Try = Generator[Outcome | Progress, None, bool]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from lowerbench.errors import printable
-from lowerbench.report import wording
+from lowerbench.report import units, wording
 from lowerbench.report.cells import Cell, arrange, target_names
 from lowerbench.report.format import Report, Result
 
@@ -66,7 +66,7 @@ def _brief(result: Result | None) -> str:
         return "not run"
     if not (delegation := result.delegation) or not (delegation.delegates or delegation.fallbacks):
         return result.status
-    return f"{result.status} {wording.percent(delegation.operator_share)}/{delegation.delegates}"
+    return f"{result.status} {units.percent(delegation.operator_share)}/{delegation.delegates}"
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:

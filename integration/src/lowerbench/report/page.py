@@ -6,7 +6,7 @@ from pathlib import PurePath
 import jinja2
 
 from lowerbench.errors import printable
-from lowerbench.report import wording
+from lowerbench.report import units, wording
 from lowerbench.report.cells import all_cells, arrange, target_names
 from lowerbench.report.format import Report
 
@@ -20,7 +20,7 @@ def render(reports: Sequence[Report]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(wording=wording)
+    environment.globals.update(units=units, wording=wording)
     environment.filters["basename"] = lambda file: PurePath(file).name
     cells = all_cells(reports)
     failing = [cell for cell in cells if cell.fixed and not cell.fixed.passes]

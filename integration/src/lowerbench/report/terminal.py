@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from lowerbench.errors import printable
-from lowerbench.report import wording
+from lowerbench.report import units, wording
 from lowerbench.report.cells import Cell, arrange
 from lowerbench.report.format import Report, Result
 from lowerbench.report.gates import Change, as_flags
@@ -71,7 +71,7 @@ def show_changes(changes: Sequence[Change]) -> None:
         label, style = ("REGRESSION", "red") if change.is_regression else ("changed", "")
         console.print(Text(f"{label:<11}{printable(change.text)}", style))
     count = sum(change.is_regression for change in changes)
-    verdict = wording.plural(count, "regression") if count else "No regression"
+    verdict = units.plural(count, "regression") if count else "No regression"
     console.print(Text(f"{verdict}.", "bold"))
 
 

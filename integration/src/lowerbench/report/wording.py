@@ -1,4 +1,4 @@
-"""The words and numbers that every rendering shares. All of it is plain text, to be escaped."""
+"""The words that every rendering shares. All of it is plain text, to be escaped."""
 
 import math
 from collections import Counter
@@ -20,7 +20,7 @@ from lowerbench.report.format import (
     Result,
     Timed,
 )
-from lowerbench.report.units import binary_size
+from lowerbench.report.units import NONE, binary_size, milliseconds, percent, plural, size
 
 HEADINGS = (
     *("target", "variant", "status", "error", "vs int8"),
@@ -33,7 +33,6 @@ LEGEND = (
     "Vela est.: estimated. + CPU ops: the NPU's part alone, so the whole takes longer. "
     "instr.: instructions on an emulated CPU, not a time."
 )
-_NONE = "-"
 _LOW_AGREEMENT, _CLEAN_DB = 0.9, 50
 # As shares of an output's range: an error that needs words beside `ok`, and a near-tie.
 _VISIBLE, _NEAR_TIE = 0.01, 0.1
@@ -50,7 +49,7 @@ def row(result: Result) -> tuple[str, ...]:
         _error(accuracy.quantized if accuracy else None),
         percent(delegation.operator_share if delegation else None),
         percent(delegation.mac_share if delegation else None),
-        str(delegation.delegates) if delegation else _NONE,
+        str(delegation.delegates) if delegation else NONE,
         latency_of(result),
         size(result.cost.pte_bytes),
     )
@@ -104,30 +103,12 @@ def remarks(result: Result) -> Iterator[str]:
         yield f"The least exact part is {worst.name}: {_errors(worst)}."
 
 
-def percent(share: float | None) -> str:
-    """Rounded down, so that 100% means all."""
-    return _NONE if share is None else f"{math.floor(100 * share + 1e-9)}%"
-
-
-def size(count: int | None) -> str:
-    if count is None:
-        return _NONE
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
-
-
 def latency(time: Latency | None) -> str:
     if time is None:
-        return _NONE
+        return NONE
     if time.instructions is not None:
         return f"{time.instructions / 1e6:.{3 if time.instructions < 1e7 else 1}f}M instr."
     return f"{milliseconds(time.ms)} {'Vela est.' if time.kind == 'estimated' else time.kind}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def summary(reports: Sequence[Report]) -> str:
@@ -367,15 +348,9 @@ def _located(file: str, line: int | None, module: str, operator: str, count: int
     return " ".join(filter(None, (source, module and f"({module})", operator, times)))
 
 
-def milliseconds(value: float) -> str:
-    if value < 0.1:
-        return f"{1e3 * value:.1f} us"
-    return f"{value:.3g} ms" if value < 999 else f"{value:.0f} ms"
-
-
 def _error(difference: Difference | None) -> str:
     if difference is None:
-        return _NONE
+        return NONE
     if difference.max_error is None:
         return "invalid"
     if _has_only_labels(difference):
