@@ -1,5 +1,7 @@
 """What each of arm-flip's rewrites for speed saves on a whole model, by leaving it out."""
 
+import functools
+
 import pytest
 import torch
 from arm_lowering import U55, U85, lower
@@ -37,6 +39,10 @@ def cycles(name, target):
     return lower(model, tuple(inputs), target).cycles
 
 
+# The cycles with every rule, so it is called before any rule is left out.
+whole_cycles = functools.cache(cycles)
+
+
 def name_of(stage):
     return getattr(stage, "func", stage).__name__
 
@@ -48,7 +54,7 @@ def test_every_stage_has_a_model():
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_stage_pays(stage, figure, monkeypatch):
     name, target = STAGES[stage]
-    whole = cycles(name, target)
+    whole = whole_cycles(name, target)
     others = [each for each in search.ETHOS_U_STAGES if name_of(each) != stage]
     monkeypatch.setattr(search, "ETHOS_U_STAGES", others)
     saved = 1 - whole / cycles(name, target)
@@ -60,7 +66,7 @@ def test_a_stage_pays(stage, figure, monkeypatch):
     ("rule", "name"), [("carry-turn", "quarter_turn"), ("fold-front-end", "bgr_mean_std")]
 )
 def test_a_rule_of_the_quantizer_pays(rule, name, figure, monkeypatch):
-    whole, rules = cycles(name, U55), quantizers.rules_after_training
+    whole, rules = whole_cycles(name, U55), quantizers.rules_after_training
     monkeypatch.setattr(
         quantizers, "rules_after_training", lambda c: tuple(r for r in rules(c) if r.name != rule)
     )
