@@ -3,14 +3,16 @@
 import functools
 
 import pytest
+import timm
 import torch
 from arm_lowering import U55, U85, lower
 from camera_models import Camera, frame
 from movement_models import MODELS, build
 from test_arm_flip import ESTIMATED, FOLDING, network
 from test_camera import raw_frames
+from torch import nn
 
-from arm_flip import quantizers
+from arm_flip import TOSAPartitioner, quantizers
 from arm_flip.cost import search
 
 # Each stage of the search, a model that has what it matches, and a target.
@@ -27,9 +29,25 @@ STAGES = {
 }
 
 
+def labels():
+    head = lambda x: x.softmax(1).argmax(1).int()  # noqa: E731
+    return Camera(nn.Identity(), network(), head), torch.randn(1, 3, 96, 96)
+
+
+def preactivation():
+    """Each block starts with a batch norm, which no convolution before it can take."""
+    model = timm.create_model("resnetv2_18", layers=[1] * 4, width_factor=0.25, num_classes=10)
+    return model.eval(), torch.randn(1, 3, 96, 96)
+
+
+OWN = {"labels": labels, "preactivation": preactivation}
+
+
 def cycles(name, target):
     torch.manual_seed(0)
-    if name in MODELS:
+    if name in OWN:
+        model, *inputs = OWN[name]()
+    elif name in MODELS:
         model, *inputs = build(name)
     elif name in FOLDING:
         front, *size = FOLDING[name]
@@ -62,14 +80,22 @@ def test_a_stage_pays(stage, figure, monkeypatch):
     assert saved >= 0.03
 
 
-@pytest.mark.parametrize(
-    ("rule", "name"), [("carry-turn", "quarter_turn"), ("fold-front-end", "bgr_mean_std")]
-)
+RULES = {
+    "carry-turn": "quarter_turn",
+    "fold-front-end": "bgr_mean_std",
+    "drop-monotonic": "labels",
+    "batch-norm": "preactivation",
+}
+
+
+@pytest.mark.parametrize(("rule", "name"), RULES.items())
 def test_a_rule_of_the_quantizer_pays(rule, name, figure, monkeypatch):
+    def without(rules):
+        return tuple(each for each in rules if each.name != rule)
+
     whole, rules = whole_cycles(name, U55), quantizers.rules_after_training
-    monkeypatch.setattr(
-        quantizers, "rules_after_training", lambda c: tuple(r for r in rules(c) if r.name != rule)
-    )
+    monkeypatch.setattr(quantizers, "rules_after_training", lambda config: without(rules(config)))
+    monkeypatch.setattr(TOSAPartitioner, "RULES", without(TOSAPartitioner.RULES))
     saved = 1 - whole / cycles(name, U55)
     figure(f"{rule} on {name}, {U55}: share of the cycles saved", saved, kind=ESTIMATED)
     assert saved >= 0.03
