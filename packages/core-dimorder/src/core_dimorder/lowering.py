@@ -14,16 +14,13 @@ from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 
 from core_dimorder.graph.state import shared_buffers, without_gradients, written_buffers
-from core_dimorder.layout.backends import XNNPACK
 from core_dimorder.layout.boundary import Boundary, as_recorded
 from core_dimorder.layout.contiguous import make_contiguous
 from core_dimorder.layout.eager import eager_outputs
 from core_dimorder.layout.handover import Handover
 from core_dimorder.layout.notices import changes_from_eager, changes_from_stock
-from core_dimorder.layout.xnnpack_faults import UNSHARE, read_on_each_run
 from core_dimorder.manager import LayoutProgramManager, Method
-from core_dimorder.rules.bases import FIRST_BACKEND, backend_id, introduce_methods
-from core_dimorder.rules.driver import apply_rules
+from core_dimorder.rules.bases import introduce_methods
 from core_dimorder.rules.functional import with_declared_views
 from core_dimorder.versions import require_hooks
 
@@ -69,22 +66,17 @@ def to_edge_transform_and_lower(
     # 1. Record each method's layouts.
     written = set[str]().union(*map(written_buffers, exported.values()))
     shared = shared_buffers(exported.values())
-    outputs, steps, contiguous, mends, everyone = {}, {}, {}, {}, []
+    outputs, steps, contiguous, everyone = {}, {}, {}, []
     for name, program in exported.items():
         outputs[name] = eager_outputs(program)
         boundary = Boundary.of(program, outputs[name])
         if free_outputs:
             boundary = replace(boundary, outputs=(None,) * len(boundary.outputs))
         given = partitioner.get(name, []) if isinstance(partitioner, dict) else partitioner or []
-        steps[name] = _EdgeSteps(boundary, Handover(given, shared))
-        everyone += [each.partitioner for each in steps[name].handover.partitioners]
-        contiguous[name] = without_gradients(make_contiguous(with_declared_views(program)))
-        if given:
-            contiguous[name].graph_module.meta[FIRST_BACKEND] = backend_id(given[0])
-        if XNNPACK in map(backend_id, given):
-            read_on_each_run(contiguous[name], written)
-        if given and steps[name].handover.partitioners[0].needs_gate:
-            contiguous[name], mends[name] = apply_rules(contiguous[name], UNSHARE)
+        steps[name] = _EdgeSteps(boundary, handover := Handover(given, shared))
+        everyone += [each.partitioner for each in handover.partitioners]
+        plain = without_gradients(make_contiguous(with_declared_views(program)))
+        contiguous[name] = handover.before_edge(plain, written)
 
     # 2. Stock lowers the contiguous model. On the way, each method is handed to its backends.
     introduce_methods(everyone, contiguous.values())
@@ -110,8 +102,7 @@ def to_edge_transform_and_lower(
         changes = changes_from_stock(name, program, steps[name].in_edge, result)
         for change in changes:
             warnings.warn(str(change), stacklevel=2)
-        notices = changes_from_eager(name, program, outputs[name], result) + changes
-        manager._report(name, notices + mends.get(name, []))
+        manager._report(name, changes_from_eager(name, program, outputs[name], result) + changes)
     return manager
 
 

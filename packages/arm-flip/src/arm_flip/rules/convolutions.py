@@ -61,4 +61,5 @@ def without_groups(node: Node, context: Context[Target]) -> Rewrite | None:
 @rule("batch-norm", torch.ops.aten.batch_norm.default)
 def lone_norm(node: Node, context: Context[Target]) -> Rewrite | None:
     """Arm's quantizer would make four elementwise operators of it, and round after each."""
-    return norm_as_convolution(node, context) if rank(node) == 4 and is_static(node) else None
+    is_image = rank(node) == 4 and is_static(node)
+    return norm_as_convolution(node, context, is_needed=False) if is_image else None

@@ -32,10 +32,10 @@ class _Reversal:
     def __init__(self, start: Axis, context: Context, dead_ends: Container[Axis]) -> None:
         self.values = {start}
         self.constants: dict[tuple[Node, Node], set[int]] = defaultdict(set)
-        pending = [start]
+        pending, known = [start], cache(symmetries)
         while pending and pending[-1] not in dead_ends:
             value, _ = axis = pending[-1]
-            groups = {node: symmetries(node) for node in (value, *value.users)}
+            groups = {node: known(node) for node in (value, *value.users)}
             if not all(any(axis in each for each in its) for its in groups.values()):
                 break
             pending.pop()

@@ -54,7 +54,7 @@ def fold_front_end(abilities: Abilities) -> Rule:
         sources = (each for each in node.all_input_nodes if _is_source(each, node, context))
         return next(filter(None, (_rewrite(each, abilities, context) for each in sources)), None)
 
-    return Rule("fold-front-end", None, check, is_optional=True)
+    return Rule("fold-front-end", None, check)
 
 
 def _is_source(node: Node, reader: Node, context: Context) -> bool:

@@ -97,7 +97,7 @@ def _drop_monotonic(node: Node, context: Context) -> Rewrite | None:
     return Rewrite(reason, replacements) if dtype(x) == dtype(node) else None
 
 
-drop_monotonic: Rule = Rule("drop-monotonic", None, _drop_monotonic, is_optional=True)
+drop_monotonic: Rule = Rule("drop-monotonic", None, _drop_monotonic)
 
 
 def mixed_ranges(graph: Graph) -> list[Node]:

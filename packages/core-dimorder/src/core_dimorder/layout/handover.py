@@ -27,7 +27,7 @@ from core_dimorder.findings import Finding
 from core_dimorder.graph import graph_outputs, operand, tensor_of
 from core_dimorder.graph.drafts import ProgramDraft
 from core_dimorder.graph.state import buffers_of
-from core_dimorder.layout import xnnpack_gate
+from core_dimorder.layout import xnnpack_faults, xnnpack_gate
 from core_dimorder.layout.backends import XNNPACK, backend
 from core_dimorder.layout.boundary import RULE, Boundary, user_inputs, user_outputs
 from core_dimorder.layout.kernels import QUANTIZATION
@@ -35,7 +35,8 @@ from core_dimorder.layout.placement import without_layouts
 from core_dimorder.layout.plan import SHAPE_QUERIES, producer_of
 from core_dimorder.layout.rewrite import insert_copy
 from core_dimorder.layout.strides import Layout, nbytes, restrided
-from core_dimorder.rules.bases import RulePartitioner, backend_id
+from core_dimorder.rules.bases import FIRST_BACKEND, RulePartitioner, backend_id
+from core_dimorder.rules.driver import apply_rules
 
 
 class Handover:
@@ -46,11 +47,24 @@ class Handover:
 
     def __init__(self, partitioners: Sequence[Partitioner], shared: Collection[str] = ()) -> None:
         self.partitioners = [_Steered(each, shared) for each in partitioners]
+        self._has_xnnpack = XNNPACK in map(backend_id, partitioners)
         self._findings: list[Finding] = []
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         return (*self._findings, *(f for each in self.partitioners for f in each.findings))
+
+    def before_edge(self, program: ExportedProgram, written: Collection[str]) -> ExportedProgram:
+        """Edit our copy of the ATen `program`. `written` names the buffers that a method writes."""
+        if not self.partitioners:
+            return program
+        first = self.partitioners[0]
+        program.graph_module.meta[FIRST_BACKEND] = first.backend_id
+        if self._has_xnnpack:
+            xnnpack_faults.read_on_each_run(program, written)
+        if first.needs_gate:
+            program, self._findings = apply_rules(program, xnnpack_faults.UNSHARE)
+        return program
 
     def prepare(self, program: ExportedProgram, boundary: Boundary) -> ExportedProgram:
         if not self.partitioners:
@@ -59,8 +73,7 @@ class Handover:
         first, *others = self.partitioners
         transposes = backend(first.backend_id).transposes
         absorbs = boundary.has_channels_last and transposes and not rejects_copies(program)
-        has_xnnpack = any(each.backend_id == XNNPACK for each in self.partitioners)
-        program = xnnpack_gate.bypass_clones(program) if has_xnnpack else program
+        program = xnnpack_gate.bypass_clones(program) if self._has_xnnpack else program
         if absorbs:
             program = first.partition_now(program)
             absorption = _Absorption(first.backend_id, is_last=not others)

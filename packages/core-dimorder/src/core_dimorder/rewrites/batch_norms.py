@@ -59,7 +59,7 @@ def fold_repeated_norm(node: Node, context: Context, *, x: Node, training: bool)
     return _folded(node, x, context) if sum(len(n.users) for n in calls) > 1 else None
 
 
-def norm_as_convolution(node: Node, context: Context) -> Rewrite | None:
+def norm_as_convolution(node: Node, context: Context, *, is_needed: bool) -> Rewrite | None:
     """A batch norm as a depthwise convolution of its own."""
     if context.is_constant(node) or not (norm := scale_and_shift(node, context)):
         return None
@@ -68,13 +68,14 @@ def norm_as_convolution(node: Node, context: Context) -> Rewrite | None:
     call = partial(
         getattr(torch, f"conv{rank(node) - 2}d"), operand(node), kernel, shift, groups=len(scale)
     )
-    return Rewrite("rewritten as a depthwise convolution of its own", {node: call}, is_needed=True)
+    return Rewrite("rewritten as a depthwise convolution", {node: call}, is_needed=is_needed)
 
 
 @rule("fold-norm", torch.ops.aten.batch_norm.default)
 def keep_norm_apart(node: Node, context: Context, *, x: Node) -> Rewrite | None:
     """torchao folds a norm into a convolution even if others read that convolution too."""
-    return norm_as_convolution(node, context) if is_convolution(x) and len(x.users) > 1 else None
+    is_shared = is_convolution(x) and len(x.users) > 1
+    return norm_as_convolution(node, context, is_needed=True) if is_shared else None
 
 
 def _is_transposed(node: Node) -> bool:

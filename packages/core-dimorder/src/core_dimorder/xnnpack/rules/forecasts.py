@@ -31,7 +31,7 @@ from core_dimorder.rules.checks import require
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Rewrite, Rule
 
-#: The kinds of CPU to tune for: any Arm core, one without SME, or x86. A quantizer names none.
+#: The kinds of CPU to tune for: any Arm core, one without SME, or x86.
 Cpu = Literal["arm", "arm-neon", "x86"]
 
 MAX_RANK = 6
