@@ -119,6 +119,22 @@ def test_a_resize_is_two_matrices_of_small_integers(sizes, wanted, mode):
     torch.testing.assert_close(matrices[0] @ x @ matrices[1].T, model(x), atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("rule", "layer"),
+    [
+        ("resize", torch.nn.Upsample((7, 13), mode="bicubic")),
+        ("instance-norm", torch.nn.InstanceNorm2d(4, affine=True)),
+    ],
+)
+def test_the_check_keeps_a_rewrite_that_is_a_step_off_on_purpose(rule, layer):
+    quantized = as_stock_quantizes(layer, inputs := (torch.randn(1, 4, 12, 9),))
+    program, findings = make_partitioner(U55).rewrite(torch.export.export(quantized, inputs))
+    assert [finding.kind for finding in findings if finding.rule == rule] == ["rewritten"]
+    expected = quantized(*inputs)
+    step = expected.unique().diff().min()
+    assert (program.module()(*inputs) - expected).abs().max() < 1.5 * step
+
+
 def test_resizes_stay_on_u55():
     def forward(m, x):
         return (

@@ -110,7 +110,7 @@ def norm_in_16_bits(node: Node, context: Context[Target]) -> Rewrite | Refusal |
 
     replacements = {user: partial(replacement, operand(source), weight, bias) for user in users}
     reason = "taken off the CPU, as 16-bit sums and products"
-    return Rewrite(reason, replacements, origin=node, custom=QUANTIZED)
+    return Rewrite(reason, replacements, origin=node, custom=QUANTIZED, changes_values=True)
 
 
 def _as_image(sizes: Any) -> tuple[int, int, int, int]:

@@ -147,9 +147,8 @@ def resize_by_convolutions(node: Node, context: Context[Target], *, x: Node) -> 
         require(all(map(_is_exact, blocks)), "8-bit weights are too coarse for 16-bit activations")
     first, *others = node.users
     reason = "rewritten as convolutions: Arm's backend has no RESIZE for it on this target"
-    return Rewrite(
-        reason, {first: call, **dict.fromkeys(others, first)}, origin=node, custom=QUANTIZED
-    )
+    calls: Any = {first: call, **dict.fromkeys(others, first)}
+    return Rewrite(reason, calls, origin=node, custom=QUANTIZED, changes_values=True)
 
 
 def _between(blocks: list[Tensor], given: QParams, target: Target) -> QParams:
