@@ -87,6 +87,5 @@ def cases():
     return found | {
         "layer-norm over channels, 8": image(8, 48, channel_norm(8)),
         "softmax by slices": image(21, 32, nn.Softmax(1)),
-        "upsampling of 3 to 7, 64": image(64, 3, nn.Upsample(7), nn.Tanh()),
         "reduction and broadcast": tokens(16, 64, lambda x: F.normalize(x, dim=-1)),
     }

@@ -97,7 +97,6 @@ CASES = {
     "broadcast": widened(
         Calls(lambda x: F.normalize(x.flatten(2), dim=2).unflatten(2, (6, 8))), 32
     ),
-    "upsampling of 6 to 7": widened(nn.Upsample(7), 64),
 }
 X = torch.randn(1, 3, 6, 8)
 # With dynamic sizes, the CPU works out a shape and reshapes. A pixel shuffle also copies once.

@@ -1,6 +1,6 @@
 """The upsamplings that XNNPACK lacks.
 
-nearest                      ->  concats of copies, or of rows and columns
+nearest                      ->  concats of copies
 bilinear, to a dynamic size  ->  convolutions
 """
 
@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from core_dimorder._upstream import NEAREST_EXACT
-from core_dimorder.graph import arguments, dtype, is_static, operator_of, shape
+from core_dimorder.graph import arguments, dtype, is_static, shape
 from core_dimorder.movement import slices
 from core_dimorder.rewrites.convolutions import Pair
 from core_dimorder.rules.checks import require, rule
@@ -33,22 +33,12 @@ aten = torch.ops.aten
 
 _MAX_FACTOR = 8
 _MIN_CHANNELS = 3
-# A slice for each row and column pays only if a pixel has this many channels.
-_LONG_PIXEL = 64
 
 
 def by_copies(x: Tensor, factors: Pair, from_nhwc: bool) -> Tensor:
     """`F.interpolate(x, scale_factor=factors)`. In NHWC, each copy moves a whole pixel or row."""
     wider = slices.stretch(pixels(x, from_nhwc=from_nhwc), 2, factors[1])
     return slices.stretch(wider, 1, factors[0]).permute(0, 3, 1, 2)
-
-
-def by_rows(x: Tensor, sources: list[list[int]]) -> Tensor:
-    """The rows and then the columns of `x` that `sources` lists."""
-    for axis, indices in enumerate(sources, start=2):
-        rows = [slices.cut(x, axis, index, index + 1) for index in indices]
-        x = torch.cat(rows, axis) if len(rows) > 1 else rows[0]
-    return x
 
 
 def whole_factors(node: Node) -> Pair | None:
@@ -64,20 +54,11 @@ def whole_factors(node: Node) -> Pair | None:
 
 @rule("upsampling", aten.upsample_nearest2d.vec, NEAREST_EXACT)
 def upsampling(node: Node, context: Context, *, x: Any) -> Rewrite | None:
-    factors = whole_factors(node)
+    factors: Any = whole_factors(node)
     if factors == (1, 1):
         return None
     require_support(node)
-    if factors is None:
-        is_small = max(shape(node)[2:]) <= _MAX_FACTOR and arrives_in_nhwc(x)
-        pays = is_small and shape(x)[1] >= _LONG_PIXEL
-        require(pays, f"its factors are not whole numbers up to {_MAX_FACTOR}")
-        height, width = shape(x)[2:]
-        labels = torch.arange(float(height * width)).view(1, 1, height, width)
-        picked = operator_of(node)(labels, *node.args[1:], **node.kwargs)[0, 0].long()
-        sources = [(picked[:, 0] // width).tolist(), (picked[0] % width).tolist()]
-        move = partial(by_rows, sources=sources)
-        return moved(node, {node: move}, "rewritten as slices and concats")
+    require(factors, f"its factors are not whole numbers up to {_MAX_FACTOR}")
     require(shape(x)[1] >= _MIN_CHANNELS, f"the CPU is faster below {_MIN_CHANNELS} channels")
     move = partial(by_copies, factors=factors, from_nhwc=arrives_in_nhwc(x))
     return moved(node, {node: move}, "rewritten as concats of copies")
