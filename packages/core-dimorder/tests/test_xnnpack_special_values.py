@@ -80,6 +80,17 @@ def test_an_infinity_or_a_nan_goes_where_it_goes_in_eager():
     assert_each_matches(cases, *runs)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Conv3d(2, 4, 3), Calls(lambda w, x: F.conv2d(x[0], w.exp()), torch.randn(4, 4, 3, 3))],
+    ids=["3-D", "computed weight"],
+)
+def test_a_float16_layer_that_stock_leaves_to_the_cpu_keeps_an_inputs_nan(layer):
+    model, x = layer.half(), torch.randn(1, 2, 4, 6, 6).half()
+    x[0, 1, 2, 3, 3] = math.nan
+    assert torch.equal(lower(model, x).load()(x)[0].isnan(), model(x).isnan())
+
+
 def test_attention_to_keys_of_minus_infinity_gives_zeros():
     x = torch.randn(1, 2, 6, 8)
     x[0, 1, :, 0] = -math.inf

@@ -51,7 +51,7 @@ _FORMS = (
 FOR_SPEED = optional(
     where_it_pays(fold_front_end(Abilities())),
     drop_monotonic,
-    constant_folding(trainable=True),
+    constants.fold_constants,
     *(where_it_pays(unsharing(rule)) for rule in _FORMS),
 )
 # Without these, XNNPACK computes wrong numbers and says nothing, or does not load.

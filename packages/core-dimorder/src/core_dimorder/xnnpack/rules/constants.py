@@ -1,4 +1,4 @@
-"""Constants of arithmetic in their operand's type, so that the CPU need not cast them."""
+"""Constants that are computed once, and in their operand's type, so that the CPU need not."""
 
 from functools import partial
 from typing import Any
@@ -8,6 +8,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from core_dimorder.graph import dtype, is_tensor, operator_of
+from core_dimorder.layout.xnnpack_faults import stores
+from core_dimorder.rewrites import constant_folding
+from core_dimorder.rewrites.finite import is_finite
 from core_dimorder.rules.checks import rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Rewrite
@@ -16,6 +19,15 @@ from core_dimorder.xnnpack.rules.forecasts import obstacle
 aten = torch.ops.aten
 
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+
+
+def _keeps_a_nan(node: Node, context: Context) -> bool:
+    """A computed weight keeps its layer off XNNPACK, whose float16 makes an infinity of a NaN."""
+    read = (each for user in node.users if stores(user, node) for each in user.all_input_nodes)
+    return dtype(node) == torch.float16 and not all(is_finite(each, context) for each in read)
+
+
+fold_constants = constant_folding(trainable=True, leaves=_keeps_a_nan)
 
 
 def _with_a_constant(node: Node, context: Context) -> tuple[Node, Any, bool] | None:

@@ -38,7 +38,7 @@ def conv3d(node: Node, context: Context) -> Rewrite:
     require(is_plain and rank(x) == 5, "it needs a batch, constant weights and even padding")
     require_support(node, dynamic=True)
     require(all(can_slice(x, axis) for axis in range(1, 5)), "XNNPACK needs static sizes here")
-    if shape(weight)[1] == 1 < groups:
+    if shape(weight)[1] == 1 < groups or dtype(x) == torch.float16:
         require_finite(x, context)
     kernel: Any = context.constant(weight)
     offset: Any = context.constant(bias) if bias else torch.zeros(len(kernel))

@@ -97,7 +97,7 @@ def require_finite(x: Node, context: Context[Any]) -> None:
     """Refuse a form that would turn an infinity in `x` into NaN, or lose a NaN.
 
     Taps of zero do so, and XNNPACK fills a depthwise kernel with those. So do its `sqrt` and `exp`,
-    and in PyTorch's build of it, each layer turns a NaN into an infinity.
+    and each layer turns a NaN into an infinity in float16, or in PyTorch's build of XNNPACK.
     """
     require(is_finite(x, context), "its operand may be infinite, which would change the result")
 
