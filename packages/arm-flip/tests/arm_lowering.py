@@ -236,6 +236,10 @@ def lower_on_stock(model, inputs, target, **options):
         return None
 
 
+class InvalidTosaError(AssertionError):
+    pass
+
+
 class _ReferenceModel(torch.fx.Interpreter):
     """Runs CPU operators in torch, and each delegate's TOSA on the reference model."""
 
@@ -250,7 +254,8 @@ class _ReferenceModel(torch.fx.Interpreter):
         arrays = [_to_bits(tensor) for tensor in args[1:]]
         tosa = self._tosa[_node_names(program)]
         outputs, status = tosa_reference_model.run(tosa, arrays, tosa_level=self._level)
-        assert status == tosa_reference_model.GraphStatus.TOSA_VALID
+        if status != tosa_reference_model.GraphStatus.TOSA_VALID:
+            raise InvalidTosaError(str(status))
         likes = [node.meta["val"] for node in program.graph.output_node().args[0]]
         return [_from_bits(array, like) for array, like in zip(outputs, likes, strict=True)]
 

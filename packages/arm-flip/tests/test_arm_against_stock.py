@@ -3,7 +3,16 @@
 import pytest
 import torch
 from against_stock import Outcome, assert_no_worse, attempt, seeds
-from arm_lowering import FP, INT, U55, U85, lower, make_partitioner, make_quantizer
+from arm_lowering import (
+    FP,
+    INT,
+    U55,
+    U85,
+    InvalidTosaError,
+    lower,
+    make_partitioner,
+    make_quantizer,
+)
 from random_programs import random_program, tour
 from random_steps import STEPS
 from special_values import assert_keeps_the_numbers, excesses, special_inputs
@@ -66,7 +75,10 @@ def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
         if mode == "int8":
             ready = model.quantized(make_quantizer(target, stock=stock), prepare)
         lowered = lower(ready, model.inputs, target, stock=stock, quantizer=None)
-        found = excesses(lowered, model, special_inputs(model, mode), mode)
+        try:
+            found = excesses(lowered, model, special_inputs(model, mode), mode)
+        except InvalidTosaError:
+            return Outcome("the reference model refuses its TOSA")
         # Where a finding says so, a node stays on the CPU because the NPU would get it wrong.
         is_kept = any(f.kind != "rewritten" and "CPU" in f.reason for f in lowered.findings)
         on_cpu = 0 if is_kept else len(lowered.cpu_operators)

@@ -1,12 +1,15 @@
 """What every package's differential test asks of a program."""
 
 import faulthandler
+import math
 import multiprocessing
 import traceback
 from dataclasses import dataclass, field
 
 import pytest
 import torch
+from executorch.exir.schema import DelegateCall
+from executorch.exir.tensor import get_scalar_type
 
 # The rules' own budget: stock's size, plus a share of it, plus a fixed allowance.
 SHARE, ALLOWANCE = 0.1, 256 * 1024
@@ -16,6 +19,18 @@ _TOOLCHAINS = ("executorch", "torchao", "core_dimorder", "coreml_padfix", "arm_f
 def planned_bytes(program):
     plans = program.executorch_program.execution_plan
     return max(sum(plan.non_const_buffer_sizes) for plan in plans)
+
+
+def widest_call(program):
+    """The most bytes that one delegate call takes and gives. No plan can overlap those."""
+    widths = [0]
+    for plan in program.executorch_program.execution_plan:
+        for call in (step.instr_args for chain in plan.chains for step in chain.instructions):
+            values = [plan.values[i].val for i in call.args] if type(call) is DelegateCall else []
+            planned = [value for value in values if getattr(value, "allocation_info", None)]
+            sizes = (math.prod(x.sizes) * get_scalar_type(x.scalar_type).itemsize for x in planned)
+            widths.append(sum(sizes))
+    return max(widths)
 
 
 def operators(program):
@@ -30,12 +45,13 @@ def operators(program):
 
 
 def _costs(program):
-    return len(program.buffer), planned_bytes(program), operators(program)
+    return len(program.buffer), planned_bytes(program), operators(program), widest_call(program)
 
 
-def _assert_within(ours, stock, spare_operators=64):
+def _assert_within(ours, stock, spare_operators=64, spare_bytes=0):
     assert ours[0] <= (1 + SHARE) * stock[0] + ALLOWANCE, "the file's size"
-    assert ours[1] <= (1 + SHARE) * stock[1] + 1024, f"planned memory: {ours[1]} for {stock[1]}"
+    most = (1 + SHARE) * stock[1] + 1024 + spare_bytes
+    assert ours[1] <= most, f"planned memory: {ours[1]} for {stock[1]}"
     assert ours[2] <= 3 * stock[2] + spare_operators, f"operators: {ours[2]} for {stock[2]}"
 
 
@@ -111,10 +127,11 @@ def _caught(function, arguments):
         return Outcome("".join(traceback.format_exception(error, limit=-6))[-3000:])
 
 
-def assert_no_worse(program, ours, on_stock, *, compares_costs=True):
+def assert_no_worse(program, ours, on_stock, *, compares_costs=True, has_stocks_layouts=False):
     """Wherever stock matches eager so do we, and where it is right we cost no more.
 
     `on_stock` lowers the program again, which the numbers need only if ours miss somewhere.
+    Where stock fails we must be right, unless stock's entry point lays out a channels_last model.
     """
     if not (compares_costs or ours.failure or max(ours.excesses.values(), default=0) > 1):
         return
@@ -128,8 +145,11 @@ def assert_no_worse(program, ours, on_stock, *, compares_costs=True):
     assert not worse, f"{worse} in {program}"
     if not (stock.failure or stock.wrong):
         assert ours.on_cpu <= stock.on_cpu, program
-        _assert_within(ours.costs, stock.costs)
+        # Without a CPU kernel between them, two delegate calls are one, with the tensors of both.
+        joined = max(ours.costs[3] - stock.costs[3], 0) if ours.on_cpu < stock.on_cpu else 0
+        _assert_within(ours.costs, stock.costs, spare_bytes=joined)
     if ours.wrong:
         # Without stock's error to go by, an int8 program's says little.
-        assert not stock.failure or program.mode == "int8", f"{ours.wrong} are wrong: {program}"
+        is_excused = program.mode == "int8" or has_stocks_layouts
+        assert not stock.failure or is_excused, f"{ours.wrong} are wrong: {program}"
         pytest.skip(f"stock is not right on outputs {ours.wrong} either, of {program}")

@@ -81,4 +81,5 @@ def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
     ours = entry, partitioner, XNNPACKQuantizer(), core_dimorder.prepare_pt2e
     stock = exir.to_edge_transform_and_lower, StockPartitioner(), StockQuantizer(), prepare_pt2e
     run = partial(attempt, outcome, forks=True)
-    assert_no_worse(model, run(*ours), partial(run, *stock), compares_costs=seed % 7 < 2)
+    options = {"compares_costs": seed % 7 < 2, "has_stocks_layouts": seed % 10 == 5}
+    assert_no_worse(model, run(*ours), partial(run, *stock), **options)
