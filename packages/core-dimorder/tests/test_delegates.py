@@ -43,6 +43,14 @@ def test_xnnpack_takes_and_gives_channels_last_with_nothing_on_the_cpu():
     note_if_stock_works(model, x, target="xnnpack")
 
 
+def test_an_input_that_is_also_returned_enters_xnnpack_without_a_copy():
+    model, x = Calls(lambda layers, x: (layers(x), x), network()), image()
+    pte = lower(model, x, target="xnnpack")
+    assert (pte.delegates, pte.kernels) == (1, [])
+    assert pte.dim_orders("outputs") == [NHWC, NHWC]
+    pte.assert_matches(model, (x,))
+
+
 def test_a_copy_never_becomes_an_xnnpack_delegate_of_its_own():
     pte = lower(Calls(lambda x: x.flip(1)), image(), target="xnnpack")
     assert (pte.delegates, pte.copies) == (0, 2)

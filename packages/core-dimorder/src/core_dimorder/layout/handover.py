@@ -159,7 +159,7 @@ class _Absorption:
         return self._findings
 
     def _absorb_input(self, node: Node) -> None:
-        readers = [user for user in node.users if user.target not in SHAPE_QUERIES]
+        readers = [user for user in node.users if user.target not in (*SHAPE_QUERIES, "output")]
         if all(map(self._quantizes_on_the_cpu, readers)):
             for reader in readers:
                 self._absorb_input(reader)
