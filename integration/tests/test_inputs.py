@@ -260,4 +260,5 @@ def test_the_showcase_has_a_gain_on_each_backend(tmp_path):
         assert types == ["uint8", "int32"]
     camera = finished.result("zoo:camera", "ethos-u55")
     assert camera["signature"]["kernels"] == []
-    assert any(re.search(r"The head.*networks\.py:\d+ Argmax", note) for note in camera["notes"])
+    steps = [step for step in camera["profile"]["operators"] if step["operator"] == "Argmax"]
+    assert [step["file"] for step in steps] == ["lowerbench/models/networks.py"]
