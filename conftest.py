@@ -17,6 +17,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sample-seed", help="chooses the cases of sampled tests (default: the commit's hash)"
     )
+    parser.addoption("--share", default="1/1", metavar="I/N", help="every Nth test, from the Ith")
 
 
 def pytest_configure(config):
@@ -26,7 +27,7 @@ def pytest_configure(config):
         config.option.sample_seed = head.stdout.strip() or "0"
 
 
-@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
+@pytest.hookimpl(wrapper=True)  # Around `-m`'s choice.
 def pytest_collection_modifyitems(config, items):
     """Of a test that is marked `sample(n)`, n cases run by default and all with the sweep.
 
@@ -43,6 +44,9 @@ def pytest_collection_modifyitems(config, items):
         is_sweep = config.option.markexpr.startswith("sweep")
         for item in group[0 if is_sweep else key[-1] :]:
             item.add_marker("sweep")
+    yield
+    first, step = map(int, config.option.share.split("/"))
+    items[:] = items[first - 1 :: step]
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -236,8 +236,15 @@ def quick(session: nox.Session) -> None:
 # The sweeps. Each leaves a record when it passes whole, and the release waits for all of them.
 
 PACKAGE_SWEEPS = {"opinfo": CORE, "coreml": COREML, "vela": ARM}
+# Shares of the random programs, which take about a quarter of an hour each.
+PROGRAMS = {
+    f"{name}-{share}": (path, f"{share}/{shares}")
+    for name, path, shares in (("xnnpack", CORE, 8), ("coreml", COREML, 1), ("arm", ARM, 3))
+    for share in range(1, shares + 1)
+}
 SWEEPS = (
     *(f"sweep({name})" for name in PACKAGE_SWEEPS),
+    *(f"programs({name})" for name in PROGRAMS),
     *(f"zoo({name})" for name in TARGETS),
     *("showcase", "judge", "zoo-full", "exporters", "install"),
 )
@@ -273,7 +280,16 @@ def recorded(function: Callable[..., None]) -> Callable[..., None]:
 def sweep(session: nox.Session, path: str) -> None:
     """A package's exhaustive tests."""
     install(session, path)
-    pytest(session, f"{path}/tests", "-m", "sweep and not vgf")
+    pytest(session, f"{path}/tests", "-m", "sweep and not vgf and not programs")
+
+
+@nox.session(default=False, tags=["sweeps"])
+@nox.parametrize(("path", "share"), list(PROGRAMS.values()), ids=list(PROGRAMS))
+@recorded
+def programs(session: nox.Session, path: str, share: str) -> None:
+    """Random programs, lowered beside stock and run on special values."""
+    install(session, path)
+    pytest(session, f"{path}/tests", "-m", "sweep and programs", f"--share={share}")
 
 
 @nox.session(default=False, tags=["sweeps"])

@@ -67,6 +67,7 @@ def test_the_rules_alone_keep_the_numbers(mode, seed):
 
 
 @pytest.mark.parametrize(("mode", "seed"), seeds(fp32=40, int8=60, quick=["int8"]))
+@pytest.mark.programs
 def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
     model, target = random_program(seed, mode), target_of(mode, seed)
 

@@ -65,6 +65,7 @@ def _warm_backend():
 @pytest.mark.parametrize(
     ("mode", "seed"), seeds(fp32=1200, fp16=150, dynamic=100, int8=150, quick=["fp32"])
 )
+@pytest.mark.programs
 def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
     model = random_program(seed, mode)
     entry = (exir if seed % 2 else core_dimorder).to_edge_transform_and_lower

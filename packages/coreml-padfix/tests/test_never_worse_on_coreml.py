@@ -35,6 +35,7 @@ def test_the_rules_alone_keep_the_numbers(mode, seed):
 
 
 @pytest.mark.parametrize(("mode", "seed"), seeds(fp32=250, dynamic=50, quick=["fp32"]))
+@pytest.mark.programs
 def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
     """One in four is computed in fp16, and one in three is for the default target."""
     model, lowerings = random_program(seed, mode), []
