@@ -114,12 +114,16 @@ def broadcast(node: Node, context: Context, *, x: Any, other: Any) -> Rewrite | 
 
 
 @rule("roll", aten.roll.default)
-def roll(node: Node, context: Context, *, shifts: list[int], dims: list[int]) -> Rewrite | None:
+def roll(node: Node, context: Context, *, x: Node, shifts: Any, dims: list[int]) -> Rewrite | None:
     require_slices(node, dims or range(rank(node)))
     require(all(isinstance(shift, int) for shift in shifts), "its shift is known only at run time")
     sizes = [shape(node)[axis] for axis in dims] or [node.meta["val"].numel()]
     if not any(shift % size for shift, size in zip(shifts, sizes, strict=True)):
         return _removed(node)
+    if 1 in (axis % rank(x) for axis in dims) and shape(x)[1] < 2 * SHORT_RUN:
+        require(is_static(x) or not arrives_in_nhwc(x), "the CPU is faster on so few channels")
+        if in_nchw := _in_nchw(node, x, 1):
+            return in_nchw
     move = partial(slices.roll, shifts=shifts, axes=dims)
     return moved(node, {node: move}, "rewritten as slices and concats")
 
