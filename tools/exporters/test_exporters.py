@@ -78,9 +78,10 @@ def test_ultralytics(name):
     ours = Pte("best_executorch_model")
     ours.assert_gains_on(stock)
 
-    eager, x = YOLO("best.pt").model.eval(), torch.rand(1, 3, 64, 64)
+    # A box's centre is a difference of large numbers, which eager rounds more than XNNPACK does.
+    eager, x = YOLO("best.pt").model.eval().double(), torch.rand(1, 3, 64, 64)
     with torch.no_grad():
-        expected, other = eager(x)[0], eager(x.flip(3))[0]
+        expected, other = (eager(image.double())[0].float() for image in (x, x.flip(3)))
     assert (expected - other).abs().max() > 0.1
     assert_close(ours.run([x]), expected)
 
