@@ -83,14 +83,14 @@ def _is_bounded(chain: list[Frame], abilities: Abilities) -> bool:
     return dtype(chain[0].steps.sources[0]) == torch.uint8 or abilities.precision == "int8"
 
 
-def commutes(node: Node, chain: list[Frame], abilities: Abilities) -> bool:
+def commutes(node: Node, chain: list[Frame]) -> bool:
     """Whether `node` can run before the arithmetic, and on no more channels than it has now."""
     matrix, offset = _as_matrix(conv := _arithmetic(chain))
     if len(node.all_input_nodes) > 1 or conv.weight.shape[2:] != (1, 1):
         return False
     if not matrix.any(0).sum() <= len(matrix) <= MAX_CHANNELS:
         return False
-    if offset.any() and not _is_bounded(chain, abilities):
+    if offset.any() and dtype(chain[0].steps.sources[0]) != torch.uint8:
         return False
     if pad := Pad.of(node):
         return len(pad.amounts) <= 4 and (pad.mode != "constant" or _fill(node, chain) is not None)

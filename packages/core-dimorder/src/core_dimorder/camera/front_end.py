@@ -100,7 +100,7 @@ def _rewrite(source: Node, abilities: Abilities, context: Context) -> Rewrite | 
     while frame := frame_after(start, channels_last and not chain):
         chain.append(frame)
         start, *others = frame.steps.readers
-        if others or not commutes(start, chain, abilities):
+        if others or not commutes(start, chain):
             break
     return Folding(chain, abilities, context).rewrite() if chain else None
 
