@@ -78,11 +78,6 @@ def _as_matrix(conv: Convolution) -> tuple[Tensor, Tensor]:
     return conv.weight.sum((2, 3)), conv.bias
 
 
-def _is_bounded(chain: list[Frame], abilities: Abilities) -> bool:
-    """Floats may hold a NaN, which a weight of zero would spread, or a mean that swamps them."""
-    return dtype(chain[0].steps.sources[0]) == torch.uint8 or abilities.precision == "int8"
-
-
 def commutes(node: Node, chain: list[Frame]) -> bool:
     """Whether `node` can run before the arithmetic, and on no more channels than it has now."""
     matrix, offset = _as_matrix(conv := _arithmetic(chain))
@@ -124,7 +119,8 @@ class Folding:
         self._nodes = [node for frame in chain for node in frame.steps.nodes]
         self._is_bytes = dtype(self._source) == torch.uint8
         self._is_int8 = abilities.precision == "int8"
-        self._is_bounded = _is_bounded(chain, abilities)
+        # Floats may hold a NaN, which a weight of zero would spread, or a mean that swamps them.
+        self._is_bounded = self._is_bytes or self._is_int8
         self._fills = [_fill(f.steps.sources[0], chain[:i]) for i, f in enumerate(chain) if i]
         casts = [n for n in self._nodes if is_cast(n) and dtype(operand(n)) == torch.uint8]
         self._widened = sum(example(math.prod(shape(node))) for node in casts)
