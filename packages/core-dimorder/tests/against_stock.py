@@ -44,20 +44,29 @@ def operators(program):
     return sum(node.op == "call_function" for module in modules for node in module.graph.nodes)
 
 
-def _costs(program):
-    return len(program.buffer), planned_bytes(program), operators(program), widest_call(program)
+@dataclass
+class Costs:
+    file_bytes: int
+    planned_bytes: int
+    operators: int
+    widest_call: int
+
+    @classmethod
+    def of(cls, program):
+        size = len(program.buffer)
+        return cls(size, planned_bytes(program), operators(program), widest_call(program))
 
 
 def _assert_within(ours, stock, spare_operators=64, spare_bytes=0):
-    assert ours[0] <= (1 + SHARE) * stock[0] + ALLOWANCE, "the file's size"
-    most = (1 + SHARE) * stock[1] + 1024 + spare_bytes
-    assert ours[1] <= most, f"planned memory: {ours[1]} for {stock[1]}"
-    assert ours[2] <= 3 * stock[2] + spare_operators, f"operators: {ours[2]} for {stock[2]}"
+    both = f"ours has {ours}, and stock {stock}"
+    assert ours.file_bytes <= (1 + SHARE) * stock.file_bytes + ALLOWANCE, both
+    assert ours.planned_bytes <= (1 + SHARE) * stock.planned_bytes + 1024 + spare_bytes, both
+    assert ours.operators <= 3 * stock.operators + spare_operators, both
 
 
 def assert_costs_no_more(ours, stock, *, spare_operators=64):
     """Compare two `ExecutorchProgramManager`s in file size, planned memory and lowering work."""
-    _assert_within(_costs(ours), _costs(stock), spare_operators)
+    _assert_within(Costs.of(ours), Costs.of(stock), spare_operators)
 
 
 def seeds(*, quick=(), **counts):
@@ -76,11 +85,11 @@ class Outcome:
     failure: str | None = None
     excesses: dict = field(default_factory=dict)
     on_cpu: int = 0
-    costs: tuple = ()
+    costs: Costs | None = None
 
     @classmethod
     def of(cls, program, excesses, on_cpu):
-        return cls(None, excesses, on_cpu, _costs(program))
+        return cls(None, excesses, on_cpu, Costs.of(program))
 
     @property
     def wrong(self):
@@ -146,7 +155,8 @@ def assert_no_worse(program, ours, on_stock, *, compares_costs=True, has_stocks_
     if not (stock.failure or stock.wrong):
         assert ours.on_cpu <= stock.on_cpu, program
         # Without a CPU kernel between them, two delegate calls are one, with the tensors of both.
-        joined = max(ours.costs[3] - stock.costs[3], 0) if ours.on_cpu < stock.on_cpu else 0
+        growth = max(ours.costs.widest_call - stock.costs.widest_call, 0)
+        joined = growth if ours.on_cpu < stock.on_cpu else 0
         _assert_within(ours.costs, stock.costs, spare_bytes=joined)
     if ours.wrong:
         # Without stock's error to go by, an int8 program's says little.

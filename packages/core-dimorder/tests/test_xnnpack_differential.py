@@ -68,8 +68,9 @@ def _warm_backend():
 @pytest.mark.programs
 def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
     model = random_program(seed, mode)
-    entry = (exir if seed % 2 else core_dimorder).to_edge_transform_and_lower
-    if seed % 5 == 0:
+    has_stocks_entry, is_channels_last = seed % 2 == 1, seed % 5 == 0
+    entry = (exir if has_stocks_entry else core_dimorder).to_edge_transform_and_lower
+    if is_channels_last:
         model.inputs = (model.inputs[0], last(model.inputs[1]))
 
     def outcome(entry, partitioner, quantizer, prepare):
@@ -82,5 +83,10 @@ def test_a_random_program_is_no_worse_than_on_stock(mode, seed):
     ours = entry, partitioner, XNNPACKQuantizer(), core_dimorder.prepare_pt2e
     stock = exir.to_edge_transform_and_lower, StockPartitioner(), StockQuantizer(), prepare_pt2e
     run = partial(attempt, outcome, forks=True)
-    options = {"compares_costs": seed % 7 < 2, "has_stocks_layouts": seed % 10 == 5}
-    assert_no_worse(model, run(*ours), partial(run, *stock), **options)
+    assert_no_worse(
+        model,
+        run(*ours),
+        partial(run, *stock),
+        compares_costs=seed % 7 < 2,
+        has_stocks_layouts=has_stocks_entry and is_channels_last,
+    )
