@@ -113,6 +113,20 @@ def test_a_new_weight_replaces_the_old_one_and_stays_trainable(capture):
     assert [name for name, _ in original.named_parameters()] == ["fc.weight"]
 
 
+@pytest.mark.parametrize("kind", [torch.Tensor.detach, nn.Parameter])
+def test_a_part_of_a_tensor_is_stored_alone(capture, kind):
+    """ExecuTorch 1.5.1 gives XNNPACK a constant's storage from its start."""
+    part = kind(torch.tensor([1.0, 1.0, -1.0, -1.0])[2:])
+    by_product = rule_for(
+        aten.neg.default,
+        lambda node, _: Rewrite("", {node: partial(torch.mul, node.args[0], part)}),
+    )
+    result, _ = apply_rules(capture(Calls(lambda m, x: -x), torch.randn(2)), [by_product])
+    (stored,) = *result.parameters(), *result.buffers(), *getattr(result, "constants", {}).values()
+    assert (type(stored), stored.requires_grad) == (type(part), part.requires_grad)
+    assert torch.empty(0).set_(stored.untyped_storage()).tolist() == [-1, -1]
+
+
 @pytest.mark.parametrize("functional", [False, True])
 def test_a_mutated_buffer_is_no_constant(functional):
     def forward(m, x):

@@ -95,6 +95,14 @@ def _name_for(tensor: Tensor, taken: set[str]) -> str:
     return next(name for i in itertools.count() if (name := f"{stem}_{i}") not in taken)
 
 
+def _unshared(tensor: Tensor) -> Tensor:
+    """Of a part of a larger tensor, ExecuTorch 1.5.1 gives XNNPACK the first bytes of the whole."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_contiguous()
+    if not is_plain or tensor.untyped_storage().nbytes() == tensor.nbytes:
+        return tensor
+    return copy.deepcopy(tensor) if isinstance(tensor, nn.Parameter) else tensor.clone()
+
+
 class ModuleDraft(Draft):
     def __init__(self, module: GraphModule, *, in_place: bool = False) -> None:
         self.root = module if in_place else copy_graphs(module)
@@ -112,6 +120,7 @@ class ModuleDraft(Draft):
         return {n: n.target for n in self.root.graph.find_nodes(op="get_attr") if n.target in names}
 
     def store(self, tensor: Tensor) -> Node:
+        tensor = _unshared(tensor)
         name = _name_for(tensor, set(dir(self.root)))
         if isinstance(tensor, nn.Parameter):
             self.root.register_parameter(name, tensor)
@@ -182,6 +191,7 @@ class ProgramDraft(Draft):
         node.meta["val"] = self.fake_mode.from_tensor(tensor, static_shapes=True)
 
     def store(self, tensor: Tensor) -> Node:
+        tensor = _unshared(tensor)
         target = _name_for(tensor, {*self._state_dict, *self._constants})
         trainable = isinstance(tensor, nn.Parameter)
         graph = self.root.graph
