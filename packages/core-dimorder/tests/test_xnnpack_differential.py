@@ -10,6 +10,7 @@ from against_stock import Outcome, assert_no_worse, attempt, seeds
 from dimorder_harness import Pte, last
 from executorch import exir
 from random_programs import TOURS, random_program, tour
+from random_steps import STEPS
 from special_values import assert_keeps_the_numbers, excesses, special_inputs
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from xnnpack_lowering import StockPartitioner, StockQuantizer, int8_config, lower, rewrites
@@ -30,9 +31,9 @@ def configured(quantizer):
     return quantizer.set_global(int8_config(is_per_channel=True))
 
 
-def rules_alone(mode, seed):
+def rules_alone(mode, seed, steps=STEPS):
     """The names of the rules that fire."""
-    model, fired = random_program(seed, mode), set()
+    model, fired = random_program(seed, mode, steps), set()
     reference = model
     if mode == "int8":
         quantizer = configured(XNNPACKQuantizer())
@@ -45,8 +46,13 @@ def rules_alone(mode, seed):
     return fired | rewrites(findings)
 
 
+def pool_a_crop(s, x):
+    return s.conv(torch.max_pool2d(s.conv(x)[:, :, :7].contiguous(), 2, 1))
+
+
 def test_every_rule_fires_and_keeps_the_numbers():
     fired = set().union(*(rules_alone(mode, seed) for mode in TOURS for seed in tour(mode)))
+    fired |= rules_alone("int8", 2, {"two scales": pool_a_crop})
     assert {rule.name for rule in ALL_RULES} <= fired
 
 

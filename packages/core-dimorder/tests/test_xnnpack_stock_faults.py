@@ -109,6 +109,29 @@ def test_a_pad_between_an_int8_operator_and_a_float_one_loads(amounts):
         warnings.warn("Stock gets this right, as ExecuTorch 1.5 does.", stacklevel=1)
 
 
+@pytest.mark.parametrize(
+    "move",
+    [lambda x: x.float().reshape(1, 4, 8, 1), lambda x: F.max_pool2d(x.contiguous(), (1, 2))],
+    ids=["reshape", "pooling"],
+)
+def test_a_move_between_two_int8_scales_loads(move):
+    """The quantizer shares no scale across a step that later vanishes."""
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 1), Calls(lambda x: move(x[:, :, :1])), nn.Conv2d(4, 2, 1)
+    )
+    quantized = quantize(model, X, quantizer=StockQuantizer())
+    pte = lower(quantized, X)
+    assert (pte.delegates, pte.kernels, rewrites(pte.findings)) == (1, [], {"two-scales"})
+    assert error(pte.load(), quantized, X) < 1e-2
+    assert fails(lambda: lower(quantized, X, partitioner=StockPartitioner()).load())
+
+
+def test_a_move_at_one_int8_scale_is_left_alone():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(48, 2))
+    assert not lower(quantize(model, X, quantizer=StockQuantizer()), X).findings
+
+
 @pytest.mark.parametrize("make", [partial(nn.Conv2d, 4, 4, 1), partial(nn.Linear, 4, 4)])
 def test_an_int8_layer_that_is_called_twice_is_right(make):
     torch.manual_seed(0)

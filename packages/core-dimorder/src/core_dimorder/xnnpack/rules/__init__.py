@@ -19,7 +19,7 @@ from core_dimorder.xnnpack.rules import (
     upsampling,
 )
 from core_dimorder.xnnpack.rules.forecasts import where_it_pays
-from core_dimorder.xnnpack.rules.integers import quantize_pad, unsharing
+from core_dimorder.xnnpack.rules.integers import quantize_pad, two_scales, unsharing
 
 _FORMS = (
     heads.argmax,
@@ -59,6 +59,7 @@ FOR_NUMBERS = (
     fold_norm,
     *UNSHARE,
     quantize_pad,
+    two_scales,
     unsharing(softmax.softmax_in_nhwc),
 )
 

@@ -15,8 +15,10 @@ from core_dimorder.graph import (
     DEQUANTIZE,
     QUANTIZE,
     Move,
+    arguments,
     dtype,
     moved_by,
+    name_of,
     operand,
     operator_of,
     qparams_of,
@@ -26,6 +28,9 @@ from core_dimorder.movement import pads
 from core_dimorder.rules.checks import rule
 from core_dimorder.rules.context import Context
 from core_dimorder.rules.rule import Refusal, Replacement, Rewrite, Rule
+
+_ONE_SCALE = "view reshape flatten unflatten squeeze unsqueeze permute transpose max_pool2d"
+_MAY_VANISH = ("contiguous", "to", "type_as", "alias", "detach")
 
 
 def unsharing(rule: Rule[Any]) -> Rule[Any]:
@@ -74,6 +79,18 @@ def quantize_pad(node: Node, context: Context) -> Rewrite | None:
 
     reason = "quantized at its operand's scale, without which XNNPACK does not load it"
     return Rewrite(reason, {node: partial(requantized, pad.x, *pad.amounts)})
+
+
+@rule("two-scales", *(getattr(torch.ops.aten, name) for name in _ONE_SCALE.split()))
+def two_scales(node: Node, context: Context) -> Rewrite | None:
+    """XNNPACK drops a clone, but only after it has taken the clone's reader for a float one."""
+    x, after = operand(node), shared_qparams(node.users)
+    while name_of(x) in _MAY_VANISH and operand(x).meta["val"].is_contiguous():
+        x = operand(x)
+    if x.target is not DEQUANTIZE or after in (None, qparams_of(x)) or context.is_constant(node):
+        return None
+    again = partial(lambda y, *rest: operator_of(node)(y.clone(), *rest), *arguments(node).values())
+    return Rewrite("kept in floats, since XNNPACK does not load it with two scales", {node: again})
 
 
 def would_look_quantized(node: Node) -> bool:
