@@ -54,13 +54,20 @@ from core_dimorder.xnnpack.rules.integers import (
 aten = torch.ops.aten
 
 
-def moved(node: Node, moves: Mapping[Node, Move], reason: str) -> Rewrite:
-    """Compute each result of `node` by its move of the first operand."""
+def moved(node: Node, moves: Mapping[Node, Move], reason: str, *, is_thin: bool = False) -> Rewrite:
+    """Compute each result of `node` by its move of the first operand.
+
+    If it `is_thin`, cutting out a few channels, NHWC ends first and the new node comes back here.
+    """
+    x, *others = arguments(node).values()
+    if is_thin and is_static(x) and rank(x) == 4 and arrives_in_nhwc(x):
+        again = partial(lambda y: operator_of(node)(y.reshape(y.shape), *others), x)
+        return Rewrite("given NCHW, where a few channels are one run of memory", {node: again})
     require_delegated_neighbour(node)
     require(not has_foreign_integers(node, moves), "XNNPACK moves quantized values only as int8")
     replacements: dict[Node, Replacement] = {}
     for result, move in moves.items():
-        replacements |= moves_of(result, operand(node), move)
+        replacements |= moves_of(result, x, move)
     return Rewrite(reason, replacements, origin=node)
 
 
@@ -120,12 +127,10 @@ def roll(node: Node, context: Context, *, x: Node, shifts: Any, dims: list[int])
     sizes = [shape(node)[axis] for axis in dims] or [node.meta["val"].numel()]
     if not any(shift % size for shift, size in zip(shifts, sizes, strict=True)):
         return _removed(node)
-    if 1 in (axis % rank(x) for axis in dims) and shape(x)[1] < 2 * SHORT_RUN:
+    if is_thin := 1 in (axis % rank(x) for axis in dims) and shape(x)[1] < 2 * SHORT_RUN:
         require(is_static(x) or not arrives_in_nhwc(x), "the CPU is faster on so few channels")
-        if in_nchw := _in_nchw(node, x, 1):
-            return in_nchw
     move = partial(slices.roll, shifts=shifts, axes=dims)
-    return moved(node, {node: move}, "rewritten as slices and concats")
+    return moved(node, {node: move}, "rewritten as slices and concats", is_thin=is_thin)
 
 
 def reverse(x: Tensor, axes: list[int]) -> Tensor:
@@ -162,25 +167,14 @@ def split(node: Node, context: Context, *, x: Node, dim: int) -> Rewrite:
     axis, values = dim, node.meta["val"]
     drops_axis = node.target is aten.unbind.int
     edges = [0, *accumulate(1 if drops_axis else value.shape[axis] for value in values)]
-    width = min(stop - start for start, stop in pairwise(edges))
-    if width < SHORT_RUN and (in_nchw := _in_nchw(node, x, axis)):
-        return in_nchw
+    is_thin = axis % rank(x) == 1 and any(b - a < SHORT_RUN for a, b in pairwise(edges))
     moves: dict[Node, Move] = {}
     for item in node.users:
         index = cast("int", item.args[1]) % len(values)
         start, stop = edges[index : index + 2]
         sizes = _inferred(item, is_reshaped=drops_axis or len(values) == 1)
         moves[item] = partial(_piece, axis=axis, start=start, stop=stop, sizes=sizes)
-    return moved(node, moves, "rewritten as slices")
-
-
-def _in_nchw(node: Node, x: Node, axis: int) -> Rewrite | None:
-    """`node` again, after a reshape that ends NHWC. The new node is rewritten as any other."""
-    if not (is_static(x) and rank(x) == 4 and axis % 4 == 1 and arrives_in_nhwc(x)):
-        return None
-    _, *others = arguments(node).values()
-    again = partial(lambda y: operator_of(node)(y.reshape(y.shape), *others), x)
-    return Rewrite("given NCHW, where a few channels are one run of memory", {node: again})
+    return moved(node, moves, "rewritten as slices", is_thin=is_thin)
 
 
 @rule("select", aten.select.int)
@@ -189,11 +183,10 @@ def select(node: Node, context: Context, *, x: Node, dim: int, index: int) -> Re
     require(isinstance(index, int), "its index is known only at run time")
     needs_both = dim % rank(x) == 1 and any(user.target is not node.target for user in x.users)
     require(not (needs_both and arrives_in_nhwc(x)), "its image would be held in both layouts")
-    if shape(x)[dim] < SHORT_RUN and (in_nchw := _in_nchw(node, x, dim)):
-        return in_nchw
+    is_thin = dim % rank(x) == 1 and shape(x)[dim] < SHORT_RUN
     start = index % shape(x)[dim]
     move = partial(_piece, axis=dim, start=start, stop=start + 1, sizes=_inferred(node))
-    return moved(node, {node: move}, "rewritten as a slice and a reshape")
+    return moved(node, {node: move}, "rewritten as a slice and a reshape", is_thin=is_thin)
 
 
 def _inferred(node: Node, *, is_reshaped: bool = True) -> list[int]:
