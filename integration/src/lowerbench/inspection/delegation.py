@@ -98,12 +98,9 @@ def _attribute(node: Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
-def _delegated(call: Node) -> Any:
-    return _attribute(call.all_input_nodes[0]).original_module
-
-
 def _delegated_operators(call: Node) -> list[Node]:
-    return [node for node in _walk(_delegated(call).graph_module) if _is_operator(node)]
+    program = _attribute(call.all_input_nodes[0]).original_module
+    return [node for node in _walk(program.graph_module) if _is_operator(node)]
 
 
 def _is_delegate(node: Node) -> bool:

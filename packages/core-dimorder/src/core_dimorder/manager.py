@@ -35,9 +35,6 @@ class Method:
     boundary: Boundary
     findings: tuple[Finding, ...]
 
-    def with_findings(self, findings: Iterable[Finding]) -> "Method":
-        return replace(self, findings=(*self.findings, *findings))
-
 
 class LayoutProgramManager(EdgeProgramManager):  # type: ignore[misc]
     """Stock's manager, with the layout copies placed, and placed again after each change."""
@@ -87,7 +84,8 @@ class LayoutProgramManager(EdgeProgramManager):  # type: ignore[misc]
         steered = {name: handover.partitioners[0] for name, handover in handovers.items()}
         lowered = EdgeProgramManager.to_backend(prepared, given | steered)
         for name, handover in handovers.items():
-            methods[name] = methods[name].with_findings(handover.findings)
+            findings = (*methods[name].findings, *handover.findings)
+            methods[name] = replace(methods[name], findings=findings)
         return LayoutProgramManager(lowered, methods)
 
     def to_executorch(

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -168,7 +168,7 @@ def _apply_kernel(operation: Any, arguments: dict[str, Any]) -> list[Tensor]:
     arguments = {name: value for name, value in arguments.items() if name not in _HINTS}
     if not proto.is_constant(operation):
         arguments = {name: _widen(value) for name, value in arguments.items()}
-    if unknown := arguments.keys() - _parameters(kernel):
+    if unknown := arguments.keys() - inspect.signature(kernel).parameters.keys():
         raise NotImplementedError(
             f"The MIL operator {operation.type} cannot be evaluated with {', '.join(unknown)}."
         )
@@ -195,11 +195,6 @@ def _as_returned(output: Tensor, declared: schema.Tensor) -> Tensor:
     output = output.reshape(output.shape or [1] if declared.sizes else ())
     dtype = get_scalar_type(declared.scalar_type)
     return output.to(dtype, memory_format=torch.contiguous_format, copy=True)
-
-
-@functools.cache
-def _parameters(kernel: Callable[..., Any]) -> set[str]:
-    return set(inspect.signature(kernel).parameters)
 
 
 def _widen(value: Any) -> Any:
