@@ -334,7 +334,7 @@ def test_each_form_is_no_worse_than_stock(mode, name):
     x = torch.cat([x, x[:1]]) if mode == "dynamic" else x
     slack = {"fp16": 2e-3, "int8": 5e-3}.get(mode, 1e-5)
     # Stock's int8 program aborts where the model computes a convolution's weight, and its dynamic
-    # one is fixed to the example's size after an uneven split.
-    stock_runs = mode.startswith("fp") or not fails(lambda: stock.load()(x))
+    # one is fixed to the example's size after an uneven split. ExecuTorch 1.5.1 has no 3-D kernel.
+    stock_runs = not fails(lambda: stock.load()(x))
     bound = 1.25 * error(stock.load(), model, x) + slack if stock_runs else 4 * slack
     assert error(ours.load(), model, x) <= bound

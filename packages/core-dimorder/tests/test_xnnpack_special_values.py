@@ -9,6 +9,8 @@ from dimorder_harness import Calls
 from torch import nn
 from xnnpack_lowering import lower, rewrites
 
+from core_dimorder.versions import installed
+
 
 def assert_each_matches(cases, *runs, atol=1e-4):
     """Lower all `cases` as one program, and name the one that differs from eager."""
@@ -86,6 +88,8 @@ def test_an_infinity_or_a_nan_goes_where_it_goes_in_eager():
     ids=["3-D", "computed weight"],
 )
 def test_a_float16_layer_that_stock_leaves_to_the_cpu_keeps_an_inputs_nan(layer):
+    if isinstance(layer, nn.Conv3d) and installed().release < (1, 6):
+        pytest.skip("ExecuTorch 1.5.1 has no kernel for a 3-D convolution")
     model, x = layer.half(), torch.randn(1, 2, 4, 6, 6).half()
     x[0, 1, 2, 3, 3] = math.nan
     assert torch.equal(lower(model, x).load()(x)[0].isnan(), model(x).isnan())
