@@ -24,6 +24,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 
 from arm_flip import EthosUPartitioner
+from core_dimorder.versions import installed
 
 
 def test_a_reflect_pad_costs_less_and_its_findings_say_how_much():
@@ -36,7 +37,8 @@ def test_a_reflect_pad_costs_less_and_its_findings_say_how_much():
     stock, fixed = stock_and_fixed(model, x := torch.randn(1, 3, 32, 32), U55)
     assert fixed.is_whole
     assert torch.equal(fixed(x), stock(x))
-    assert fixed.cycles <= 0.65 * stock.cycles
+    # ExecuTorch 1.5.1 pins Vela 5.1, for which a copy through a convolution is not chosen.
+    assert fixed.cycles <= (0.6 if installed().release >= (1, 6) else 0.7) * stock.cycles
     assert fixed.sram_kib <= 1.1 * stock.sram_kib
     promised = sum(finding.cycles for finding in fixed.findings)
     assert promised == pytest.approx(stock.cycles - fixed.cycles, rel=0.03)
