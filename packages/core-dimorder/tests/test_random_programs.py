@@ -96,8 +96,10 @@ def test_a_random_program_matches_eager_in_its_layouts(seed, target):
     pte = Pte(to_edge_transform_and_lower(program, partitioner=PARTITIONERS[target]()))
     pte.assert_matches(model, inputs, atol=1e-3, rtol=1e-3)
 
+    # torch 2.14 traces a group norm as contiguous, so export drops a `contiguous()` after one.
+    reference = program.module() if BEFORE_1_6 else model
     with torch.no_grad():
-        results = model(*inputs)
+        results = reference(*inputs)
     declared = pte.dim_orders("inputs") + pte.dim_orders("outputs")
     for value, order in zip([*inputs, *results], declared, strict=True):
         memory_format = torch.channels_last if value.dim() == 4 else torch.channels_last_3d
