@@ -97,7 +97,8 @@ def test_a_random_program_matches_eager_in_its_layouts(seed, target):
     pte.assert_matches(model, inputs, atol=1e-3, rtol=1e-3)
 
     # torch 2.14 traces a group norm as contiguous, so export drops a `contiguous()` after one.
-    reference = program.module() if BEFORE_1_6 else model
+    norms = program.graph.find_nodes(op="call_function", target=torch.ops.aten.group_norm.default)
+    reference = program.module() if BEFORE_1_6 and norms else model
     with torch.no_grad():
         results = reference(*inputs)
     declared = pte.dim_orders("inputs") + pte.dim_orders("outputs")
